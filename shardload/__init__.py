@@ -1,0 +1,54 @@
+"""Convert a data set once into memory-mapped shards, then give every GPU its own batch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shardload._errors import ShardloadError, ShardloadWarning, StorageError, UsageError
+
+if TYPE_CHECKING:
+    from shardload import collate, transforms
+    from shardload._api import convert, open
+    from shardload._loading.dataset import Dataset
+    from shardload._loading.loader import DataLoader
+    from shardload._loading.parallel import DataParallel, PerDevice
+    from shardload._loading.sampler import RankBatchSampler
+
+__version__ = "0.1.0"
+__all__ = [
+    "DataLoader",
+    "DataParallel",
+    "Dataset",
+    "PerDevice",
+    "RankBatchSampler",
+    "ShardloadError",
+    "ShardloadWarning",
+    "StorageError",
+    "UsageError",
+    "collate",
+    "convert",
+    "open",
+    "transforms",
+]
+
+# These need torch, which the command starts without.
+_HOMES = {
+    "DataLoader": "_loading.loader",
+    "DataParallel": "_loading.parallel",
+    "Dataset": "_loading.dataset",
+    "PerDevice": "_loading.parallel",
+    "RankBatchSampler": "_loading.sampler",
+    "convert": "_api",
+    "open": "_api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"shardload.{_HOMES[name]}"), name)
+    if name in ("collate", "transforms"):
+        return import_module(f"shardload.{name}")
+    raise AttributeError(f"module 'shardload' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

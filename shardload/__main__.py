@@ -1,0 +1,3 @@
+from shardload._cli import main
+
+main()

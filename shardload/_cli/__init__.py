@@ -1,0 +1,29 @@
+"""The `shardload` command. Each command imports its work late, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from shardload._cli import convert, info, verify
+from shardload._errors import ShardloadError
+from shardload._text import printable
+
+app = typer.Typer(
+    help="Convert a data set once into memory-mapped shards, then give every GPU its own batch.",
+    epilog="Example: shardload convert ds.csv",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for module in (convert, info, verify):
+    app.command(module.__name__.rpartition(".")[2], epilog=module.EXAMPLES)(module.command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="shardload")
+    except ShardloadError as error:
+        print("\n".join(map(printable, f"error: {error}".split("\n"))), file=sys.stderr)
+        sys.exit(1)

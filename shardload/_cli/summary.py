@@ -1,0 +1,54 @@
+"""A data set, described for a person."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from shardload._cli import terminal
+from shardload._text import listing, plural, show_size
+
+if TYPE_CHECKING:
+    from shardload._store.fields import Field
+    from shardload._store.manifest import Manifest
+
+
+def describe(manifest: Manifest) -> None:
+    terminal.table(
+        [
+            [name, plural(s.rows, "sample"), plural(len(s.shards), "shard"), show_size(s.bytes)]
+            for name, s in manifest.splits.items()
+        ]
+    )
+    schema = manifest.schema
+    others = [field for field in schema.fields if field.name not in schema.default]
+    for title, fields in (
+        ("A sample has:", [schema.field(name) for name in schema.default]),
+        ("Also stored, for ds.select():", others),
+    ):
+        if fields:
+            terminal.line()
+            terminal.line(title)
+            terminal.table([[field.name, _form(field), _content(field)] for field in fields])
+    if manifest.notes:
+        terminal.line()
+    for note in manifest.notes:
+        terminal.paragraph(note, "- ")
+    for warning in manifest.warnings:
+        terminal.paragraph(warning, "warning: ", colour="yellow", error=True)
+
+
+def _form(field: Field) -> str:
+    if field.kind in ("text", "photo"):
+        return field.kind
+    sizes = [*([] if field.dense else ["n"]), *map(str, field.shape)]
+    return f"{field.type} [{', '.join(sizes)}]" if sizes else field.type
+
+
+def _content(field: Field) -> str:
+    parts = []
+    if field.columns and field.columns != [field.name]:
+        count = "column" if len(field.columns) == 1 else f"{len(field.columns):,} columns:"
+        parts.append(f"{count} {listing(field.columns, 6)}")
+    if field.classes:
+        parts.append(f"{plural(len(field.classes), 'class')}: {listing(field.classes, 20)}")
+    return "; ".join(parts)

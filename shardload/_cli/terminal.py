@@ -1,0 +1,78 @@
+"""Printing. Users' text is never read as markup, and control characters are spelt out."""
+
+import shutil
+import sys
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from shardload._text import printable
+
+DatasetArgument = Annotated[
+    str, typer.Argument(metavar="DATASET", help="A folder of shards, or its URL.")
+]
+
+
+def examples(*commands: str) -> str:
+    """An epilog for `--help`; `\\b` keeps its lines apart."""
+    title = "Examples:" if len(commands) > 1 else "Example:"
+    return "\n".join(["\b", title, *(f"  shardload {command}" for command in commands)])
+
+
+def width() -> int:
+    return min(shutil.get_terminal_size().columns, 120) if sys.stdout.isatty() else 80
+
+
+def line(text: str = "", *, colour: str | None = None, error: bool = False) -> None:
+    """One line as it is: for tables, and for code that must survive being copied."""
+    encoding = (sys.stderr if error else sys.stdout).encoding or "utf-8"
+    plain = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    typer.secho(plain, fg=colour, err=error)
+
+
+def paragraph(text: str, lead: str = "", *, colour: str | None = None, error: bool = False) -> None:
+    """Wrapped text, with `lead` before its first line. Long paths stay whole."""
+    for part in textwrap.wrap(
+        printable(text),
+        width(),
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_long_words=False,
+        break_on_hyphens=False,
+    ):
+        line(part, colour=colour, error=error)
+
+
+def table(rows: Sequence[Sequence[str]]) -> None:
+    """Aligned columns, of which the last wraps."""
+    from rich.cells import cell_len, set_cell_size
+
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [min(30, max(cell_len(row[i]) for row in cells)) for i in range(len(cells[0]) - 1)]
+    for *first, last in cells:
+        padded = [
+            set_cell_size(cell, size) if cell_len(cell) < size else cell
+            for cell, size in zip(first, widths, strict=True)
+        ]
+        lead = "  " + "".join(f"{cell}  " for cell in padded)
+        if last.strip():
+            paragraph(last, lead)
+        else:
+            line(lead.rstrip())
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[float, float | None], None]]:
+    """A function that takes the work done and its total. It shows only on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,1 @@
+"""Plan independent tasks, run them, and commit the result. No torch here."""

@@ -1,0 +1,116 @@
+"""Convert a source, unless that has been done."""
+
+import errno
+import os
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from shardload._converter import output
+from shardload._converter.fingerprint import Fingerprint, fingerprint
+from shardload._converter.inputs import default_output, resolve
+from shardload._converter.tasks import Progress, carry_out
+from shardload._converter.workers import Threads, Workers
+from shardload._errors import ShardloadError, StorageError, UsageError
+from shardload._sources.formats import format_of
+from shardload._sources.options import Options
+from shardload._sources.protocol import Format, Input, Job
+from shardload._store.folder import Folder, folder_at
+from shardload._store.manifest import Manifest
+from shardload._text import parse_size
+
+DEFAULT_SHARD_SIZE = "32MB"
+
+
+@dataclass(frozen=True)
+class Converted:
+    folder: Folder
+    manifest: Manifest
+    reused: bool
+
+
+def convert(
+    source: Any,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    shard_size: int | str | None = None,
+    force: bool = False,
+    progress: Progress = lambda done, total: None,
+    **keywords: Any,
+) -> Converted:
+    """Any number of processes may call this at once: one converts, and the others wait."""
+    options, inputs = Options.of(keywords), resolve(source)
+    size = parse_size(DEFAULT_SHARD_SIZE if shard_size is None else shard_size, "--shard-size")
+    folder = folder_at(default_output(inputs) if out is None else out)
+    try:
+        form = format_of(inputs, options)
+        conversion = _Conversion(form, inputs, options, size, folder, Threads, progress)
+        return conversion.run(force)
+    except ShardloadError:
+        raise
+    except OSError as error:
+        raise StorageError(_explained(error, folder)) from error
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    form: Format
+    inputs: Sequence[Input]
+    options: Options
+    shard_size: int
+    folder: Folder
+    start_workers: Callable[[], Workers]
+    progress: Progress
+
+    def run(self, force: bool) -> Converted:
+        take_print = partial(fingerprint, self.form, self.inputs, self.options, self.shard_size)
+        source = take_print()
+        # Looking before locking lets a finished data set lie in a read-only place.
+        if not force and (found := output.reusable(self.folder, source.lasting)):
+            return Converted(self.folder, found, reused=True)
+        output.refuse_if_foreign(self.folder)
+        with self.folder.locked():
+            if not force and (found := output.reusable(self.folder, source.lasting)):
+                return Converted(self.folder, found, reused=True)
+            with output.working_in(self.folder) as scratch:
+                with closing(self.start_workers()) as workers:
+                    job = Job(self.inputs, self.options, self.shard_size, scratch, workers.map)
+                    try:
+                        manifest = self._write(job, workers, source)
+                    finally:  # a changed source also explains most errors in reading it
+                        self._refuse_if_changed(source, take_print())
+                output.publish(self.folder, manifest)
+        pa.default_memory_pool().release_unused()  # the caller may go on to train
+        return Converted(self.folder, manifest, reused=False)
+
+    def _write(self, job: Job, workers: Workers, source: Fingerprint) -> Manifest:
+        first = self.form.plan(job)
+        plan, written = carry_out(first, self.folder, self.shard_size, workers, self.progress)
+        splits = {name: shards.as_split() for name, shards in written.items()}
+        if not any(split.rows for split in splits.values()):
+            raise UsageError(f"{self.inputs[0].path} holds no samples. Check that it is complete.")
+        return Manifest(plan.schema, splits, source.lasting, plan.notes, plan.warnings)
+
+    def _refuse_if_changed(self, before: Fingerprint, after: Fingerprint) -> None:
+        if before != after:
+            raise UsageError(
+                f"{self.inputs[0].path} changed while it was being converted, so nothing was"
+                " kept. Convert it again once it is complete."
+            )
+
+
+def _explained(error: OSError, folder: Folder) -> str:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"There is no space left for {folder} ({error.strerror}). Free some, or name another"
+            " disk with -o. Any data set that was there is unchanged."
+        )
+    finding = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    return (
+        f"Converting into {folder} failed at {finding}. Check that the source can be read and"
+        " the output written, or name another output with -o."
+    )

@@ -1,0 +1,88 @@
+"""The output folder: what in it is ours, and the one step that publishes a data set."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from shardload._errors import StorageError, UsageError
+from shardload._store import manifest as manifest_file
+from shardload._store.folder import TEMPORARY, Folder, LocalFolder, read_manifest
+from shardload._store.manifest import Manifest
+from shardload._store.writer import SHARD_NAME
+from shardload._text import listing
+
+_SCRATCH = ".shardload-scratch"
+
+
+def refuse_if_foreign(folder: Folder) -> None:
+    """Write only into a folder that is new, empty, or already holds a data set of ours."""
+    try:
+        names = folder.names()
+    except NotADirectoryError:
+        raise UsageError(f"The output {folder} is a file. Name a folder with -o.") from None
+    foreign = [name for name in names if not (SHARD_NAME.fullmatch(name) or name.startswith("."))]
+    if manifest_file.NAME in names:
+        with folder.reading(manifest_file.NAME) as file:
+            start = file.read(100).translate(None, b" \t\r\n")
+        # A manifest too damaged to say whose it is still lies beside our shards.
+        if start.startswith(b'{"format":"shardload"') or any(map(SHARD_NAME.fullmatch, names)):
+            return
+    if foreign:
+        raise UsageError(
+            f"{folder} holds {listing(sorted(foreign), 3)}, which shardload did not write."
+            " Name a new or empty folder with -o."
+        )
+
+
+def reusable(folder: Folder, fingerprint: str) -> Manifest | None:
+    """The data set in the folder, if it is whole and was made from this source."""
+    with suppress(OSError):
+        found = read_manifest(folder)
+        if found.fingerprint == fingerprint and all(
+            folder.size(shard.file) == shard.bytes
+            for split in found.splits.values()
+            for shard in split.shards
+        ):
+            return found
+    return None
+
+
+@contextmanager
+def working_in(folder: Folder) -> Iterator[Path]:
+    """A scratch folder. Before and after, whatever of ours the manifest does not list goes."""
+    if isinstance(folder, LocalFolder):
+        scratch = folder.path / _SCRATCH
+    else:
+        scratch = Path(tempfile.mkdtemp(prefix="shardload-"))
+    try:
+        shutil.rmtree(scratch, ignore_errors=True)
+        _sweep(folder)
+        scratch.mkdir()
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        with suppress(OSError):  # the next conversion sweeps again
+            _sweep(folder)
+
+
+def publish(folder: Folder, manifest: Manifest) -> None:
+    text = manifest.to_bytes()
+    manifest_file.parse(text, "The new manifest")  # never publish what cannot be opened
+    folder.sync()
+    with folder.writing(manifest_file.NAME) as file:
+        file.write(text)
+    folder.sync()
+
+
+def _sweep(folder: Folder) -> None:
+    names, kept = folder.names(), set()
+    if manifest_file.NAME in names:
+        try:
+            kept = read_manifest(folder).files()
+        except StorageError:  # its shards stay until a new manifest replaces it
+            kept = set(filter(SHARD_NAME.fullmatch, names))
+    for name in names:
+        if name.startswith(TEMPORARY) or (SHARD_NAME.fullmatch(name) and name not in kept):
+            folder.delete(name)

@@ -1,0 +1,53 @@
+"""Run a plan's tasks, and its revisions, until the shards are final."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from contextlib import closing
+from functools import partial
+from typing import Any, TypeAlias
+
+from shardload._converter.workers import Workers, abandoned
+from shardload._sources.protocol import Draft, Outcome, Plan, Task
+from shardload._store.fields import Field
+from shardload._store.folder import Folder
+from shardload._store.writer import ShardWriter, Written
+
+#: Told the work done and its total, if known. It starts again when a plan is revised.
+Progress: TypeAlias = Callable[[float, float | None], None]
+
+
+def carry_out(
+    plan: Plan, folder: Folder, shard_size: int, workers: Workers, progress: Progress
+) -> tuple[Plan, dict[str, Written]]:
+    """The last plan, and each split's shards."""
+    splits: dict[str, Written] = {}
+    outcomes: list[Outcome] = []
+    while True:
+        if plan.tasks is not None:
+            fields, splits, outcomes, done = plan.schema.fields, {}, [], 0.0
+            run = partial(_run, folder, fields, shard_size)
+            progress(done, plan.work)
+            for split, work, written, finding in workers.map(run, enumerate(plan.tasks)):
+                splits.setdefault(split, Written()).extend(written)
+                rows = sum(shard.rows for shard in written.shards)
+                outcomes.append(
+                    Outcome(split, rows, finding, Draft(folder, fields, written.shards))
+                )
+                progress(done := done + work, plan.work)
+        if plan.revise is None:
+            return plan, splits
+        plan = plan.revise(outcomes)
+
+
+def _run(
+    folder: Folder, fields: Sequence[Field], shard_size: int, numbered: tuple[int, Task]
+) -> tuple[str, float, Written, Any]:
+    number, task = numbered
+    writer = ShardWriter(folder, fields, task.split, number, shard_size)
+    with closing(task.read()) as batches:
+        while not abandoned():
+            try:
+                writer.add(next(batches))
+            except StopIteration as end:
+                return task.split, task.work, writer.close(), end.value
+    raise CancelledError

@@ -1,0 +1,52 @@
+"""Where tasks run."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol, TypeVar
+
+from shardload._machine import usable_cores
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+_MAX_THREADS = 32  # each holds a shard in memory
+_thread = threading.local()
+
+
+class Workers(Protocol):
+    def map(self, function: Callable[[A], B], items: Iterable[A], /) -> Iterator[B]:
+        """In order, taking few items ahead."""
+
+    def close(self) -> None:
+        """Return only when no task runs any more."""
+
+
+class Threads:
+    """The parsers release the GIL, so threads serve, and no caller needs a `__main__` guard."""
+
+    def __init__(self) -> None:
+        self.count = min(usable_cores(), _MAX_THREADS)
+        self.closing = threading.Event()
+        self.pool = ThreadPoolExecutor(
+            self.count, "shardload-convert", lambda: setattr(_thread, "closing", self.closing)
+        )
+
+    def map(self, function: Callable[[A], B], items: Iterable[A], /) -> Iterator[B]:
+        pending: deque[Future[B]] = deque()
+        for item in items:
+            pending.append(self.pool.submit(function, item))
+            if len(pending) > self.count + max(1, self.count // 2):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def close(self) -> None:
+        self.closing.set()
+        self.pool.shutdown(cancel_futures=True)
+
+
+def abandoned() -> bool:
+    """Whether the task in this thread should give up, after another's error or Ctrl-C."""
+    return hasattr(_thread, "closing") and _thread.closing.is_set()

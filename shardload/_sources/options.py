@@ -1,0 +1,46 @@
+"""The options that say how to read a source, as the command and `shardload.convert` give them."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardload._errors import UsageError
+
+
+@dataclass(frozen=True)
+class Options:
+    """Values are as the user gave them: the format that takes an option checks it."""
+
+    # Tables
+    target: str | int | Sequence[str | int] | None = None
+    no_target: bool = False
+    drop: str | int | Sequence[str | int] | None = None
+    type: str | Sequence[str] | Mapping[str, Any] | None = None
+    dtype: Any = None
+    shape: str | int | Sequence[int] | None = None
+
+    # Pictures
+    resize: str | int | Sequence[int] | None = None
+    skip_bad: bool = False
+    images: str | os.PathLike[str] | None = None
+    annotations: str | None = None
+
+    @staticmethod
+    def of(keywords: Mapping[str, Any]) -> "Options":
+        known = [field.name for field in dataclasses.fields(Options)]
+        for name in keywords:
+            if name not in known:
+                near = difflib.get_close_matches(name, [*known, "shard_size", "force"], n=1)
+                remedy = f"Did you mean {near[0]}?" if near else "See `shardload convert --help`."
+                raise UsageError(f"convert has no option {name!r}. {remedy}")
+        return Options(**keywords)
+
+    def given(self) -> dict[str, Any]:
+        return {
+            field.name: value
+            for field in dataclasses.fields(self)
+            if (value := getattr(self, field.name)) is not field.default
+        }

@@ -1,0 +1,104 @@
+"""What the converter and a source format know of each other.
+
+A format turns a `Job` into a `Plan`: the schema, and tasks that can run in any order, in any
+thread or process. Rows keep the order of the tasks. A format that can only guess its schema at
+first sets `Plan.revise`, learns from what its tasks return, and may answer with a better plan.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from shardload._sources.options import Options
+from shardload._store.fields import Batch, Field
+from shardload._store.folder import Folder
+from shardload._store.manifest import Schema
+from shardload._store.shard import Shard
+from shardload._store.writer import read_back
+
+A = TypeVar("A")
+B = TypeVar("B")
+#: Yields batches of a few megabytes, and may return a finding for `Plan.revise`.
+Batches: TypeAlias = Generator[Batch, None, Any]
+
+
+@dataclass(frozen=True)
+class Input:
+    """One file or folder that the user named, or a mapping of arrays."""
+
+    split: str | None  # from `train=a.csv`
+    path: Path
+    arrays: Mapping[str, Any] | None = None
+
+
+class Mapper(Protocol):
+    def __call__(self, function: Callable[[A], B], items: Iterable[A], /) -> Iterator[B]:
+        """`map` on the converter's workers, in order, taking few items ahead. All must pickle."""
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: Sequence[Input]
+    options: Options
+    shard_size: int  # a task does best to yield a little under this many bytes, or many times it
+    scratch: Path  # an empty folder on disk, removed afterwards
+    map: Mapper
+
+
+@dataclass(frozen=True)
+class Task:
+    split: str
+    read: Callable[[], Batches]  # must pickle, as a `functools.partial` of a function does
+    work: float = 1  # its share of `Plan.work`, for the progress bar
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The shards that a task wrote. A revised plan's tasks may read them instead of the source."""
+
+    folder: Folder
+    fields: Sequence[Field]
+    shards: Sequence[Shard]
+
+    def batches(self) -> Iterator[Batch]:
+        return (read_back(self.folder, shard, self.fields) for shard in self.shards)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    split: str
+    rows: int
+    finding: Any  # what the task's generator returned; keep it small
+    draft: Draft
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`notes` say how the source was read, and `warnings` what the user should look at."""
+
+    schema: Schema
+    #: Taken lazily and once. `None` from `revise` keeps the shards that were written: the fields'
+    #: names, types and shapes must then be the same.
+    tasks: Iterable[Task] | None
+    work: float | None = None
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    revise: Callable[[list[Outcome]], Plan] | None = None
+
+
+class Format(Protocol):
+    """A module of `_sources`, listed in `formats.py`."""
+
+    NAME: str  # as in "--resize does not apply to NAME"
+    OPTIONS: frozenset[str]  # the fields of `Options` that it takes
+
+    def recognises(self, source: Input, options: Options) -> bool:
+        """By content, and quickly."""
+
+    def files(self, inputs: Sequence[Input], options: Options) -> Iterable[Path]:
+        """Every file that the result depends on, in a fixed order."""
+
+    def plan(self, job: Job) -> Plan: ...

@@ -1,0 +1,1 @@
+"""Fields, the manifest, and shard files: how a data set lies on disk. No torch here."""

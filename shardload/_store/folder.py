@@ -1,0 +1,152 @@
+"""The folder that holds a data set: its files appear whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+from filelock import FileLock, Timeout
+
+from shardload._errors import StorageError
+from shardload._store import manifest
+from shardload._store.manifest import Manifest
+from shardload._text import show_size
+
+LOCK = ".shardload-lock"
+TEMPORARY = ".shardload-tmp-"
+
+
+class Folder(Protocol):
+    """`str(folder)` is its path or URL. A folder can be pickled."""
+
+    def names(self) -> list[str]:
+        """What it holds; nothing if it does not exist."""
+
+    def size(self, name: str) -> int: ...
+
+    def reading(self, name: str) -> AbstractContextManager[BinaryIO]: ...
+
+    def writing(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """A file that takes this name when the block ends without an error."""
+
+    def delete(self, name: str) -> None: ...
+
+    def sync(self) -> None:
+        """Make the names written so far outlast a power cut."""
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Create the folder and keep other writers out."""
+
+
+def is_url(location: object) -> bool:
+    return isinstance(location, str) and bool(re.match(r"[a-zA-Z][\w+.-]+(://|::)", location))
+
+
+def folder_at(location: str | os.PathLike[str]) -> Folder:
+    return LocalFolder(Path(location).expanduser())
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    place = f"{folder}/{manifest.NAME}"
+    try:
+        if (size := folder.size(manifest.NAME)) > manifest.MAX_BYTES:
+            raise StorageError(
+                f"{place} has {show_size(size)}; a manifest has {show_size(manifest.MAX_BYTES)}"
+                " at most. Convert the source again with --force."
+            )
+        with folder.reading(manifest.NAME) as file:
+            return manifest.parse(file.read(), place)
+    except StorageError:
+        raise
+    except NotADirectoryError:
+        finding = "is a file, not a folder of shards"
+    except FileNotFoundError:
+        finding = f"has no {manifest.NAME}" if folder.names() else "does not exist or is empty"
+    except OSError as error:
+        raise StorageError(f"{place} cannot be read: {error}.") from None
+    raise StorageError(f"{folder} {finding}. Make a data set with `shardload convert SOURCE`.")
+
+
+class LocalFolder:
+    def __init__(self, path: Path) -> None:
+        self.shown = str(path)
+        self.path = path.absolute()  # outlasts a change of working directory
+
+    def __str__(self) -> str:
+        return self.shown
+
+    def names(self) -> list[str]:
+        try:
+            return os.listdir(self.path)
+        except FileNotFoundError:
+            return []
+
+    def size(self, name: str) -> int:
+        return os.path.getsize(self.path / name)
+
+    def reading(self, name: str) -> BinaryIO:
+        return open(self.path / name, "rb")
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[BinaryIO]:
+        draft = self.path / f"{TEMPORARY}{secrets.token_hex(8)}"
+        try:
+            with open(draft, "xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, self.path / name)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+    def delete(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+    def sync(self) -> None:
+        with suppress(OSError):  # not every system can open or sync a folder
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        existed = self.path.exists()
+        try:
+            with exclusive(self.path / LOCK):
+                yield
+        finally:
+            if not existed:
+                with suppress(OSError):  # succeeds only if nothing was made
+                    self.path.rmdir()
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Hold a lock that ends with its process, and leave no lock file behind."""
+    with ExitStack() as held:
+        while not _acquire(path, held):
+            held.close()
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()
+
+
+def _acquire(path: Path, held: ExitStack) -> bool:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        # Each holder removes the file, so prove that the one we lock is still the one in place.
+        pinned = held.enter_context(path.open("ab"))
+        held.enter_context(FileLock(path, timeout=1))
+        return os.path.samestat(os.fstat(pinned.fileno()), os.stat(path))
+    except (Timeout, FileNotFoundError):
+        return False

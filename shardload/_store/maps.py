@@ -1,0 +1,79 @@
+"""The maps of a split's local shards, opened once and checked again before they are read."""
+
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from shardload._errors import StorageError
+from shardload._store.fields import Field
+from shardload._store.shard import REMEDY, MappedShard, Shard, checked_stamp
+
+_SEALS_PER_WRITE = 256  # 16 bytes each, and the smallest pipe holds 4,096
+
+
+class Maps:
+    """Some of a split's shards, mapped. A map stays for as long as this object does."""
+
+    def __init__(self, folder: Path, shards: Sequence[Shard], fields: Sequence[Field]) -> None:
+        self.folder, self.shards, self.fields = folder, shards, fields
+        self.mapped: dict[int, MappedShard] = {}
+        #: For each dense field, where in memory each mapped shard's rows start.
+        self.addresses = {f.name: np.zeros(len(shards), np.int64) for f in fields if f.dense}
+        self._lock = threading.Lock()
+
+    def open(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            if number not in self.mapped:
+                with self._lock:
+                    if number not in self.mapped:
+                        self._map(number)
+
+    def check_files(self, numbers: Sequence[int]) -> None:
+        """Raise if a file is gone or no longer its shard."""
+        for number in numbers:
+            shard, mapped = self.shards[number], self.mapped.get(number)
+            stamp = checked_stamp(f"{self.folder}/{shard.file}", shard)
+            if mapped and stamp != mapped.stamp:
+                mapped.stamp = MappedShard(self.folder / shard.file, shard, self.fields).stamp
+
+    def check_seals(self, numbers: Sequence[int]) -> None:
+        """Raise if a mapped file was cut or rewritten in place, which could end in SIGBUS.
+
+        The kernel reads each shard's seal for us, and reports a lost page as an error instead of
+        a signal. That takes a few calls for any number of shards, where `stat` would give up the
+        GIL once for each. Windows has no `writev`, and lets nobody cut a mapped file.
+        """
+        if not hasattr(os, "writev") or self._sealed(numbers):
+            return
+        number = next((number for number in numbers if not self._sealed([number])), numbers[0])
+        self.check_files([number])
+        path = self.folder / self.shards[number].file
+        raise StorageError(f"Shard {path} was overwritten while it was in use. {REMEDY}")
+
+    def _sealed(self, numbers: Sequence[int]) -> bool:
+        outlet, inlet = os.pipe()
+        try:
+            for start in range(0, len(numbers), _SEALS_PER_WRITE):
+                some = numbers[start : start + _SEALS_PER_WRITE]
+                count = os.writev(inlet, [self.mapped[number].seal for number in some])
+                if os.read(outlet, count).decode("latin-1") != "".join(
+                    [self.shards[number].id for number in some]
+                ):
+                    return False
+        except OSError:
+            return False
+        finally:
+            os.close(outlet)
+            os.close(inlet)
+        return True
+
+    def _map(self, number: int) -> None:
+        shard = self.shards[number]
+        mapped = MappedShard(self.folder / shard.file, shard, self.fields)
+        for name, column in mapped.columns.items():
+            if isinstance(column, np.ndarray):
+                self.addresses[name][number] = column.ctypes.data
+        self.mapped[number] = mapped

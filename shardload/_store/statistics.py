@@ -1,0 +1,116 @@
+"""Mean, deviation, range and missing values, gathered piece by piece in float64."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardload._store.fields import Field, as_numbers
+
+#: A manifest holds a field's statistics up to this many columns; others are computed on demand.
+MAX_STORED_COLUMNS = 20_000
+_TILE_VALUES = 1 << 17  # a tile's float64 copy stays in the processor's cache
+
+
+@dataclass(frozen=True)
+class Stats:
+    """One entry per column, or per channel of a picture, in the units that are stored.
+
+    NaN counts as missing and is left out of the rest. `std` divides by n - 1, as `torch.std` does.
+    """
+
+    count: np.ndarray
+    missing: np.ndarray
+    mean: np.ndarray
+    squares: np.ndarray  # the sum of squared distances from the mean
+    min: np.ndarray
+    max: np.ndarray
+
+    @property
+    def std(self) -> np.ndarray:
+        return np.where(
+            self.count > 1, np.sqrt(self.squares / np.maximum(self.count - 1, 1)), np.nan
+        )
+
+    @staticmethod
+    def shape_for(field: Field) -> tuple[int, ...]:
+        return field.shape[:1] if field.kind == "pixels" else field.shape
+
+    @staticmethod
+    def empty(shape: tuple[int, ...]) -> Stats:
+        none, unknown = np.zeros(shape, np.int64), np.full(shape, np.nan)
+        return Stats(none, none, unknown, np.zeros(shape), unknown, unknown)
+
+    @staticmethod
+    def of(values: np.ndarray, field: Field) -> Stats:
+        shape = Stats.shape_for(field)
+        columns = math.prod(shape)
+        per_column = math.prod(field.shape[len(shape) :])
+        values = values.reshape(len(values), columns, per_column)
+        rows = max(1, _TILE_VALUES // (columns * per_column))
+        if per_column == 1:
+            rows = max(rows, 128)  # a tile's statistics take as much room as a dozen rows
+        tiles = [
+            _of_tile(as_numbers(values[start : start + rows], field))
+            for start in range(0, len(values), rows)
+        ]
+        return Stats.empty((columns,)).merged(*tiles).reshaped(shape)
+
+    def merged(self, *others: Stats) -> Stats:
+        parts = zip(*(stats.parts() for stats in (self, *others)), strict=True)
+        return _pooled(*(np.stack(alike) for alike in parts), axis=0)
+
+    def grouped(self, size: int) -> Stats:
+        """Pool each `size` neighbouring columns into one."""
+        return _pooled(*(part.reshape(-1, size) for part in self.parts()), axis=1)
+
+    def reshaped(self, shape: tuple[int, ...]) -> Stats:
+        return Stats(*(np.reshape(part, shape) for part in self.parts()))
+
+    def parts(self) -> tuple[np.ndarray, ...]:
+        return self.count, self.missing, self.mean, self.squares, self.min, self.max
+
+
+def _of_tile(tile: np.ndarray) -> Stats:
+    """From values shaped (rows, columns, values of a column in one row)."""
+    if tile.shape[1] <= 16 or tile.shape[2] > 1:  # NumPy reduces fastest along long, dense axes
+        tile = np.ascontiguousarray(tile.transpose(1, 0, 2)).reshape(tile.shape[1], -1).T
+    else:
+        tile = tile[:, :, 0]
+    with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
+        wide = tile.astype(np.float64)
+        sums, absent = wide.sum(axis=0), None
+        count = np.full(len(sums), len(tile))
+        if np.isnan(sums).any():
+            absent = np.isnan(tile)
+            np.copyto(wide, 0, where=absent)
+            sums, count = wide.sum(axis=0), count - absent.sum(axis=0)
+        mean = sums / count
+        wide -= mean
+        if absent is not None:
+            np.copyto(wide, 0, where=absent)
+        extremes = (np.minimum, np.maximum) if absent is None else (np.fmin, np.fmax)
+        low, high = (extreme.reduce(tile).astype(np.float64) for extreme in extremes)
+        return Stats(count, len(tile) - count, mean, np.einsum("ij,ij->j", wide, wide), low, high)
+
+
+def _pooled(*parts: np.ndarray, axis: int) -> Stats:
+    count, missing, mean, squares, low, high = parts
+    total = count.sum(axis, keepdims=True)
+    mean = np.where(count > 0, mean, 0)
+    with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
+        # Measured from one of the means, so that a constant column keeps a deviation of exactly 0.
+        origin = np.take_along_axis(mean, count.argmax(axis, keepdims=True), axis)
+        origin = np.where(np.isfinite(origin), origin, 0)
+        centre = origin + (count * (mean - origin)).sum(axis, keepdims=True) / total
+        spread = np.where(count > 0, squares + count * (mean - centre) ** 2, 0)
+    return Stats(
+        total.squeeze(axis),
+        missing.sum(axis),
+        centre.squeeze(axis),
+        spread.sum(axis),
+        np.fmin.reduce(low, axis),
+        np.fmax.reduce(high, axis),
+    )

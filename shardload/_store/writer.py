@@ -1,0 +1,123 @@
+"""Batches of any size in, shards of one size out."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from shardload._store import shard as shard_file
+from shardload._store.digest import Digest
+from shardload._store.fields import Batch, Column, Field, Ragged, offsets_of
+from shardload._store.folder import Folder
+from shardload._store.manifest import Split
+from shardload._store.shard import Shard
+from shardload._store.statistics import MAX_STORED_COLUMNS, Stats
+
+#: The name ends in the shard's id, so a new conversion never changes an old one's bytes.
+SHARD_NAME = re.compile(r"\w+-\d{6,}-\d{5,}-[0-9a-f]{16}\.arrow", re.ASCII)
+
+
+@dataclass
+class Written:
+    """Consecutive shards of one split, and what is known of their values."""
+
+    shards: list[Shard] = dataclasses.field(default_factory=list)
+    digest: Digest = dataclasses.field(default_factory=Digest)
+    stats: dict[str, Stats] = dataclasses.field(default_factory=dict)
+
+    def extend(self, later: "Written") -> None:
+        self.shards += later.shards
+        self.digest = self.digest.followed_by(later.digest)
+        for name, stats in later.stats.items():
+            self.stats[name] = self.stats[name].merged(stats) if name in self.stats else stats
+
+    def as_split(self) -> Split:
+        return Split(self.shards, self.digest.hex(), self.stats)
+
+
+class ShardWriter:
+    """Writes one task's rows. It holds one shard in memory."""
+
+    def __init__(
+        self, folder: Folder, fields: Sequence[Field], split: str, task: int, shard_size: int
+    ) -> None:
+        self.folder, self.fields, self.shard_size = folder, fields, shard_size
+        self.prefix = f"{re.sub(r'[^A-Za-z0-9]', '_', split)[:64] or '_'}-{task:06d}"
+        self.written = Written()
+        self.row_bytes = sum(field.item_bytes if field.dense else 8 for field in fields)
+        capacity = max(1, shard_size // self.row_bytes)
+        # Untouched pages cost nothing, and rows are copied once instead of joined later.
+        self.dense = {f.name: np.empty((capacity, *f.shape), f.dtype) for f in fields if f.dense}
+        self.ragged: dict[str, list[Ragged]] = {f.name: [] for f in fields if not f.dense}
+        self.rows = self.bytes = 0
+
+    def add(self, batch: Batch) -> None:
+        rows = _checked_rows(batch, self.fields)
+        ends = np.arange(rows + 1) * self.row_bytes
+        for field in self.fields:
+            if isinstance(column := batch[field.name], Ragged):
+                ends += column.offsets * field.item_bytes
+        start = 0
+        while start < rows:
+            room = self.shard_size - self.bytes
+            stop = int(np.searchsorted(ends, ends[start] + room, side="right")) - 1
+            stop = max(stop, start if self.rows else start + 1)  # one row may exceed the size
+            for name, column in batch.items():
+                if isinstance(column, Ragged):
+                    self.ragged[name].append(column[start:stop])
+                else:
+                    self.dense[name][self.rows : self.rows + stop - start] = column[start:stop]
+            self.rows += stop - start
+            self.bytes += int(ends[stop] - ends[start])
+            if (start := stop) < rows:
+                self._flush()
+
+    def close(self) -> Written:
+        if self.rows:
+            self._flush()
+        return self.written
+
+    def _flush(self) -> None:
+        batch = {field.name: self._take(field) for field in self.fields}
+        identity = shard_file.identify(self.fields, batch)
+        name = f"{self.prefix}-{len(self.written.shards):05d}-{identity}.arrow"
+        with self.folder.writing(name) as file:
+            size, checksum = shard_file.write(file, self.fields, batch, identity)
+        stats = {
+            field.name: Stats.of(self.dense[field.name][: self.rows], field)
+            for field in self.fields
+            if field.numeric and math.prod(Stats.shape_for(field)) <= MAX_STORED_COLUMNS
+        }
+        shard = Shard(name, self.rows, size, identity, checksum)
+        self.written.extend(Written([shard], Digest.of(batch), stats))
+        self.rows = self.bytes = 0
+
+    def _take(self, field: Field) -> Column:
+        if field.dense:
+            return self.dense[field.name][: self.rows]
+        parts, self.ragged[field.name] = self.ragged[field.name], []
+        lengths = np.concatenate([part.lengths for part in parts])
+        return Ragged(np.concatenate([part.values for part in parts]), offsets_of(lengths))
+
+
+def read_back(folder: Folder, shard: Shard, fields: Sequence[Field]) -> Batch:
+    """A shard's rows, read into memory."""
+    with folder.reading(shard.file) as file:
+        return shard_file.decode(pa.py_buffer(file.read()), shard, fields, f"{folder}/{shard.file}")
+
+
+def _checked_rows(batch: Batch, fields: Sequence[Field]) -> int:
+    """A source that breaks its own schema must not be cast into shape silently."""
+    rows = len(batch[fields[0].name])
+    for field in fields:
+        column = batch[field.name]
+        values = column.values if isinstance(column, Ragged) else column
+        found = (len(column), not isinstance(column, Ragged), values.dtype, values.shape[1:])
+        expected = (rows, field.dense, field.dtype, field.shape)
+        if found != expected:
+            raise TypeError(f"field {field.name!r} got {found}, and its schema says {expected}")
+    return rows

@@ -1,0 +1,35 @@
+"""What several test files need."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PUBLIC_DATA = Path(os.environ.get("SHARDLOAD_TEST_DATA", ROOT.parent / "shared" / "data"))
+#: For `parametrize("device", DEVICES)`.
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def public(name):
+    """A real, public data file. These are not part of the project, so the test may skip."""
+    if not (PUBLIC_DATA / name).exists():
+        pytest.skip(f"the public test data ({name}) is not in {PUBLIC_DATA}")
+    return PUBLIC_DATA / name
+
+
+def python(*arguments, check=True, timeout=240, **options):
+    """Run Python in a process of its own."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def command(*arguments, **options):
+    """Run `shardload ...`. Whatever happens, a user sees no traceback."""
+    done = python("-m", "shardload", *arguments, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
