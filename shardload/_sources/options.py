@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,22 @@ class Options:
     type: str | Sequence[str] | Mapping[str, Any] | None = None
     dtype: Any = None
     shape: str | int | Sequence[int] | None = None
+    like: str | os.PathLike[str] | None = None
+    drop_unlabelled: bool = False
+    missing: str | float | Sequence[str | float] | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+
+    # Text tables
+    encoding: str | None = None
+    delimiter: str | None = None
+    quote: str | None = None
+    escape: str | None = None
+    comment: str | None = None
+    header: bool | None = None
+    header_rows: int | None = None
+    skip_rows: int | None = None
+    skip_footer: int | None = None
 
     # Pictures
     resize: str | int | Sequence[int] | None = None
@@ -44,3 +60,11 @@ class Options:
             for field in dataclasses.fields(self)
             if (value := getattr(self, field.name)) is not field.default
         }
+
+
+def as_list(value: Any) -> list[Any]:
+    """The values of a repeatable option."""
+    if value is None:
+        return []
+    many = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    return list(value) if many else [value]

@@ -83,11 +83,7 @@ class Manifest:
         document = {
             "format": "shardload",
             "version": VERSION,
-            **vars(self.schema),
-            "fields": [
-                {key: value for key, value in vars(field).items() if value is not None}
-                for field in self.schema.fields
-            ],
+            **_schema_to_json(self.schema),
             "fingerprint": self.fingerprint,
             "notes": self.notes,
             "warnings": self.warnings,
@@ -118,7 +114,21 @@ def parse(text: bytes, place: str) -> Manifest:
         raise StorageError(f"{place} is damaged: {error}. {REMEDY}") from None
 
 
-def _manifest(document: dict[str, Any]) -> Manifest:
+def describe(schema: Schema, splits: list[str]) -> str:
+    """What an export carries, so that converting it gives the same fields again."""
+    return json.dumps({**_schema_to_json(schema), "splits": splits})
+
+
+def parse_description(text: Any, place: object) -> tuple[Schema, list[str]]:
+    try:
+        document = _expect(json.loads(text), dict, "the description")
+        _require(bool(splits := _list(document, "splits", str)), "it has no split")
+        return _schema(document), splits
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise UsageError(f"{place} has damaged metadata: {error}. Export it again.") from None
+
+
+def _schema(document: dict[str, Any]) -> Schema:
     fields = [_field(item) for item in _list(document, "fields", dict)]
     _require(len({f.name for f in fields}) == len(fields) > 0, "field names are missing or repeat")
     schema = Schema(
@@ -130,6 +140,11 @@ def _manifest(document: dict[str, Any]) -> Manifest:
     )
     _require(bool(schema.default), "no field is in the default sample")
     _require(set(schema.default) <= {f.name for f in fields}, "a default field does not exist")
+    return schema
+
+
+def _manifest(document: dict[str, Any]) -> Manifest:
+    schema = _schema(document)
     splits = {
         name: _split(_expect(item, dict, f"split {name!r}"), schema)
         for name, item in _get(document, "splits", dict).items()
@@ -216,6 +231,11 @@ def _stats(item: dict[str, Any], field: Field) -> Stats:
         for name in _STATS
     ]
     return Stats(*parts).reshaped(Stats.shape_for(field))
+
+
+def _schema_to_json(schema: Schema) -> dict[str, Any]:
+    fields = [{k: v for k, v in vars(field).items() if v is not None} for field in schema.fields]
+    return {**vars(schema), "fields": fields}
 
 
 def _split_to_json(split: Split) -> dict[str, Any]:
