@@ -19,6 +19,7 @@ from shardload._text import show_size
 
 LOCK = ".shardload-lock"
 TEMPORARY = ".shardload-tmp-"
+STATISTICS = ".shardload-stats-"
 
 
 class Folder(Protocol):

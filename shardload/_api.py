@@ -1,0 +1,36 @@
+"""`shardload.open` and `shardload.convert`."""
+
+import os
+from typing import Any
+
+from shardload._errors import warn
+from shardload._loading.dataset import Dataset
+from shardload._store.folder import folder_at
+from shardload._store.reader import open_split
+from shardload._store.view import View
+
+
+def open(path: str | os.PathLike[str], split: str | None = None) -> Dataset:
+    """Open one split of a converted data set: by default the only one, else "train"."""
+    return Dataset(View(open_split(folder_at(path), split)))
+
+
+def convert(
+    source: Any,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    split: str | None = None,
+    **options: Any,
+) -> Dataset:
+    """Convert the source into shards, unless that has been done, and open `split`.
+
+    `source` is a path, a glob, a list of them, a dict of paths by split, or a dict of arrays or
+    tensors by field. `options` are the command's, as keywords. Every rank may call this at once:
+    one converts, and the others wait.
+    """
+    from shardload._converter.convert import convert
+
+    result = convert(source, out, **options)
+    for message in result.manifest.warnings:
+        warn(message)
+    return Dataset(View(open_split(result.folder, split)))

@@ -1,0 +1,1 @@
+"""From shards, or any torch data set, to batches on the device."""

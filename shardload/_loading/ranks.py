@@ -1,0 +1,105 @@
+"""Which rank this is, and what it has: its device and its share of the cores.
+
+Everything is asked late, because loaders are often built before the process group.
+"""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardload._errors import UsageError, warn
+from shardload._machine import usable_cores
+
+_MAX_THREADS = 12  # more only fight over the memory bus and the GIL
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+
+
+def find_ranks(rank: int | None = None, size: int | None = None, group: Any = None) -> Ranks:
+    """From the arguments, else the live process group, else `RANK` and `WORLD_SIZE`."""
+    if rank is None or size is None:
+        if group is not None or group_is_live():
+            found: tuple[int | None, int | None] = dist.get_rank(group), dist.get_world_size(group)
+        else:
+            found = _number("RANK"), _number("WORLD_SIZE")
+        rank, size = found[0] if rank is None else rank, found[1] if size is None else size
+    size = 1 if size is None else size
+    if rank is None and size > 1:
+        raise UsageError(
+            f"The world size is {size}, but this process has no rank. Call init_process_group"
+            " before the first batch, set RANK, or pass distributed=False."
+        )
+    if not 0 <= (rank or 0) < size:
+        raise UsageError(
+            f"This process has rank {rank} in a world of size {size}. Check RANK and WORLD_SIZE,"
+            " the rank= and world_size= arguments, or that it belongs to the process group."
+        )
+    return Ranks(rank or 0, size)
+
+
+def group_is_live() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def world() -> Ranks:
+    """The whole job, as far as it is known, whether or not the data is divided."""
+    if group_is_live():
+        return Ranks(dist.get_rank(), dist.get_world_size())
+    return Ranks(_number("RANK") or 0, max(1, _number("WORLD_SIZE") or 1))
+
+
+def local_ranks() -> int:
+    """How many ranks share this machine."""
+    stated = _number("LOCAL_WORLD_SIZE") or _number("SLURM_NTASKS_PER_NODE")
+    gpus = torch.cuda.device_count()
+    return min(world().size, stated or (gpus if gpus > 1 else world().size))
+
+
+def thread_count(num_workers: int) -> int:
+    share = max(1, usable_cores() // local_ranks())
+    return min(num_workers, max(2, share)) if num_workers else min(share, _MAX_THREADS)
+
+
+def find_devices(device: Any) -> list[torch.device]:
+    if isinstance(device, list | tuple):
+        return [_exact(one) for one in device]
+    return [_automatic() if device in ("auto", None) else _exact(device)]
+
+
+def _exact(name: Any) -> torch.device:
+    try:
+        device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
+    except (RuntimeError, TypeError):
+        raise UsageError(f'device is {name!r}; expected "auto", "cpu", "cuda:0" or such.') from None
+    if device.type != "cuda":
+        return device
+    if (device.index or 0) >= (gpus := torch.cuda.device_count()):
+        raise UsageError(f'device is {name!r}, but torch sees {gpus} GPUs. Use device="auto".')
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def _automatic() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    gpus, local_rank = torch.cuda.device_count(), _number("LOCAL_RANK")
+    index = torch.cuda.current_device() or (local_rank or 0) % gpus
+    if index == 0 and local_rank is None and world().rank % gpus:
+        warn(
+            f"Rank {world().rank} is loading onto GPU 0, which it probably shares with rank 0"
+            f" while there are {gpus} GPUs. Call torch.cuda.set_device first, or pass device=."
+        )
+    return torch.device("cuda", index)
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    if text and not text.removeprefix("-").isdecimal():
+        raise UsageError(f"The environment has {variable}={text!r}; expected a whole number.")
+    return int(text) if text and int(text) >= 0 else None  # launchers use -1 for "none"

@@ -1,0 +1,150 @@
+"""Getting data onto a device. All handling of pinned memory and CUDA streams is here."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
+from typing import Any
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+_side_streams: dict[torch.device, torch.cuda.Stream] = {}
+_side_streams_lock = threading.Lock()
+
+
+class Transfer:
+    """One piece of work for one device: `allocate` on the host, fill, and `send`.
+
+    Inside `on_side_stream`, that runs beside the training stream. Buffers are never reused here:
+    torch's allocators recycle them once nothing refers to them.
+    """
+
+    def __init__(self, device: torch.device = CPU, decode: str = "cpu", pin: bool = False) -> None:
+        self.device, self.decode = device, decode
+        self._pin = pin or device.type == "cuda"
+        self._in_flight: list[torch.Tensor] = []
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        if not self._pin or not math.prod(shape):
+            return np.empty(shape, dtype)  # NumPy asks for huge pages, which fault less
+        size = math.prod(shape) * dtype.itemsize
+        pinned = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=True)
+        self._in_flight.append(pinned)
+        return pinned.numpy().view(dtype).reshape(shape)
+
+    def send(self, array: np.ndarray) -> torch.Tensor:
+        """The array as a tensor on the device. On the CPU the two share memory."""
+        if self.device.type == "cuda" and array.size and not self._holds(array):
+            pinned = self.allocate(array.shape, array.dtype)
+            pinned[...] = array
+            array = pinned
+        return torch.from_numpy(array).to(self.device, non_blocking=self.device.type == "cuda")
+
+    @contextmanager
+    def on_side_stream(self) -> Iterator[None]:
+        """Results are complete when the block ends. Pass them to `keep_for_current_stream`."""
+        if self.device.type != "cuda":
+            yield
+            return
+        stream = side_stream(self.device)
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+            try:
+                yield
+            finally:
+                done = torch.cuda.Event(blocking=True)  # sleeps, where the default would spin
+                done.record(stream)
+                done.synchronize()
+                self._in_flight.clear()
+
+    def _holds(self, array: np.ndarray) -> bool:
+        return any(0 <= array.ctypes.data - t.data_ptr() < t.numel() for t in self._in_flight)
+
+
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One per GPU for good, because torch pools freed memory by stream."""
+    with _side_streams_lock:
+        if device not in _side_streams:
+            _side_streams[device] = torch.cuda.Stream(device)
+        return _side_streams[device]
+
+
+def keep_for_current_stream(data: Any) -> None:
+    """Keep the side stream from reusing this memory while the caller's queued kernels read it."""
+    streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cuda and tensor.layout == torch.strided:
+            if tensor.device not in streams:
+                streams[tensor.device] = torch.cuda.current_stream(tensor.device)
+            tensor.record_stream(streams[tensor.device])
+        return tensor
+
+    map_tensors(keep, data)
+
+
+def current_streams(devices: list[torch.device]) -> list[int]:
+    """Cheap to ask for every batch, to notice that the caller has changed streams."""
+    return [torch.accelerator.current_stream(device.index).stream_id for device in devices]
+
+
+def copy_ahead(batch: Any, device: torch.device) -> Callable[[], Any]:
+    """Start copying any batch; the function returned gives it, ready on the current stream."""
+    if device.type != "cuda":
+        moved = map_tensors(lambda tensor: tensor.to(device), batch, device)
+        return lambda: moved
+    stream = side_stream(device)
+
+    def send(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_cpu or tensor.requires_grad or tensor.layout != torch.strided:
+            return tensor.to(device)  # made on the caller's stream, so it is copied there too
+        # Always a buffer of our own: the data set may refill its tensor while the copy runs.
+        pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        with torch.cuda.stream(stream):
+            return pinned.to(device, non_blocking=True)
+
+    moved = map_tensors(send, batch, device)
+    copied = stream.record_event()
+
+    def receive() -> Any:
+        torch.cuda.current_stream(device).wait_event(copied)
+        keep_for_current_stream(moved)
+        return moved
+
+    return receive
+
+
+def map_tensors(
+    function: Callable[[torch.Tensor], Any], data: Any, device: torch.device | None = None
+) -> Any:
+    """Through nested containers. With `device`, other objects that have a `to` are moved too."""
+
+    def each(item: Any) -> Any:
+        return map_tensors(function, item, device)
+
+    if isinstance(data, torch.Tensor):
+        return function(data)
+    if isinstance(data, tuple) and hasattr(data, "_fields"):
+        return data.to(device) if device and hasattr(data, "to") else type(data)(*map(each, data))
+    if type(data) in (list, tuple):
+        return type(data)(map(each, data))
+    if device and callable(getattr(data, "to", None)):
+        return data.to(device)
+    if isinstance(data, Mapping) and hasattr(data, "update"):
+        result: Any = copy(data)
+        result.update({key: each(value) for key, value in data.items()})
+        return result
+    if hasattr(type(data), "__dataclass_fields__"):
+        result = copy(data)
+        for name in data.__dataclass_fields__:
+            object.__setattr__(result, name, each(getattr(data, name)))
+        return result
+    return data
+
+
+def take(table: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
+    """A `Take` that copies once. NumPy's would copy all of a table that is not contiguous."""
+    source, target = torch.from_numpy(table), torch.from_numpy(out)
+    torch.index_select(source, 0, torch.from_numpy(index), out=target)

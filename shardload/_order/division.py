@@ -1,0 +1,83 @@
+"""How an epoch's positions are divided into steps and among ranks."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Division:
+    """Positions from `start` to `length` are dealt like cards, one to each rank per round.
+
+    A step is `batch_size` rounds. With `spread`, a short last step shares the rounds of the one
+    before it. For 21 positions, 2 ranks and a batch size of 4:
+
+    | | step 0 | step 1 | step 2 |
+    |---|---|---|---|
+    | rank 0 | 0 2 4 6 | 8 10 12 | 14 16 18 20 |
+    | rank 1 | 1 3 5 7 | 9 11 13 | 15 17 19 |
+
+    Only where a rank would have an empty batch is the last round filled with repeats.
+    """
+
+    length: int
+    batch_size: int
+    ranks: int = 1
+    drop_last: bool = False
+    spread: bool = False
+    start: int = 0
+
+    @cached_property
+    def steps(self) -> int:
+        whole, tail = divmod(self.length - self.start, self.batch_size * self.ranks)
+        return whole + (tail > 0 and not self.drop_last)
+
+    @cached_property
+    def dealt(self) -> int:
+        """Samples over all ranks, repeats included."""
+        if self.drop_last or not self.steps:
+            return self.steps * self.batch_size * self.ranks
+        return max(self.length - self.start, (self._last_step_round + 1) * self.ranks)
+
+    def dealt_before(self, step: int) -> int:
+        if step >= self.steps:
+            return self.dealt
+        rounds = self._last_step_round if step == self.steps - 1 else step * self.batch_size
+        return rounds * self.ranks
+
+    def count(self, rank: int) -> int:
+        return len(range(rank, self.dealt, self.ranks))
+
+    def sizes(self, rank: int, first: int, last: int) -> np.ndarray:
+        """The rank's batch sizes in the steps from `first` up to `last`."""
+        sizes = np.full(last - first, self.batch_size)
+        for step in range(max(first, self.steps - 2), last):
+            sizes[step - first] = len(self._cards(rank, step, step + 1))
+        return sizes
+
+    def positions(self, rank: int | None, first: int, last: int) -> np.ndarray:
+        """The rank's positions in those steps; with `None`, all ranks'."""
+        span = self._cards(rank, first, last)
+        cards = np.arange(span.start, span.stop, span.step)
+        if span.stop > self.length - self.start:
+            cards %= self.length - self.start
+        return cards + self.start
+
+    def _cards(self, rank: int | None, first: int, last: int) -> range:
+        cards = range(self.dealt_before(first), self.dealt_before(last))
+        return cards if rank is None else cards[rank :: self.ranks]
+
+    @cached_property
+    def _last_step_round(self) -> int:
+        even = (self.steps - 1) * self.batch_size
+        if self.drop_last or not self.spread or self.steps < 2:
+            return even
+        before = even - self.batch_size
+        shared = (self.length - self.start) // self.ranks - before
+        return before + (shared + 1) // 2
+
+
+def cut_evenly(sizes: np.ndarray, parts: int) -> np.ndarray:
+    """One row of `parts` counts for each size, the larger counts first."""
+    return (sizes[:, None] + np.arange(parts - 1, -1, -1)) // parts

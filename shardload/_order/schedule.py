@@ -1,0 +1,67 @@
+"""One rank's samples for one pass."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from shardload._order.balance import deal
+from shardload._order.division import Division, cut_evenly
+from shardload._order.shuffles import Order
+
+#: From indices to their (height, width, extra) costs.
+Costs: TypeAlias = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive steps, end to end."""
+
+    indices: np.ndarray
+    positions: np.ndarray  # in the epoch; they key the transforms' draws
+    sizes: np.ndarray  # [step, device]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    order: Order
+    division: Division
+    rank: int
+    devices: int = 1
+    costs: Costs | None = None
+
+    @property
+    def steps(self) -> int:
+        return self.division.steps
+
+    def run(self, first: int, last: int) -> Run:
+        sizes = cut_evenly(self.division.sizes(self.rank, first, last), self.devices)
+        if self.costs is None or self.division.ranks * self.devices == 1:
+            positions = self.division.positions(self.rank, first, last)
+        else:
+            steps = [self._balanced(step, self.costs) for step in range(first, last)]
+            positions = np.concatenate([np.empty(0, np.int64), *steps])
+        return Run(self.order(positions), positions, sizes)
+
+    def runs(self) -> Iterator[Run]:
+        """The whole pass, in runs of a few thousand samples."""
+        stride = max(
+            1, 4096 // (self.division.batch_size * (self.division.ranks if self.costs else 1))
+        )
+        for first in range(0, self.steps, stride):
+            yield self.run(first, min(first + stride, self.steps))
+
+    def batches(self) -> Iterator[list[int]]:
+        for run in self.runs():
+            indices, start = run.indices.tolist(), 0
+            for size in run.sizes.sum(axis=1).tolist():
+                yield indices[start : (start := start + size)]
+
+    def _balanced(self, step: int, costs: Costs) -> np.ndarray:
+        """Every rank forms the whole step, deals it in the same way, and keeps its own parts."""
+        positions = self.division.positions(None, step, step + 1)
+        per_rank = cut_evenly(np.array([len(positions)]), self.division.ranks)[0]
+        part_of = deal(costs(self.order(positions)), cut_evenly(per_rank, self.devices).ravel())
+        mine = np.flatnonzero(part_of // self.devices == self.rank)
+        return positions[mine[np.argsort(part_of[mine], kind="stable")]]

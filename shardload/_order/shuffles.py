@@ -1,0 +1,81 @@
+"""The orders of an epoch. Each maps positions in the epoch to indices into the data set."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol, TypeAlias
+
+import numpy as np
+import xxhash
+
+from shardload._order.permutation import Permutation, derive, uniform
+
+ORDER_VERSION = 1
+Order: TypeAlias = Callable[[np.ndarray], np.ndarray]
+
+
+class Shuffle(Protocol):
+    def describe(self) -> str:
+        """Equal descriptions give equal orders."""
+
+    def order(self, key: int) -> Order: ...
+
+
+@dataclass(frozen=True)
+class InOrder:
+    def describe(self) -> str:
+        return "none"
+
+    def order(self, key: int) -> Order:
+        return lambda positions: positions
+
+
+@dataclass(frozen=True)
+class FullShuffle:
+    size: int
+
+    def describe(self) -> str:
+        return "full"
+
+    def order(self, key: int) -> Order:
+        return Permutation(self.size, key)
+
+
+class WeightedDraws:
+    """With replacement. Sums are float64, so there is no limit of 2^24 samples."""
+
+    def __init__(self, weights: np.ndarray) -> None:
+        # Without the weightless samples at the end, rounding cannot land on one of them.
+        self.bounds = np.cumsum(weights[: np.flatnonzero(weights)[-1] + 1], dtype=np.float64)
+        self.hash = xxhash.xxh3_64_hexdigest(self.bounds.data)
+
+    def describe(self) -> str:
+        return f"weights {self.hash}"
+
+    def order(self, key: int) -> Order:
+        inner, total = self.bounds[:-1], self.bounds[-1]
+        return lambda positions: np.searchsorted(inner, uniform(positions, key) * total, "right")
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """For epochs longer than the data set: one whole shuffle after another."""
+
+    shuffle: Shuffle
+    size: int
+
+    def describe(self) -> str:
+        return self.shuffle.describe()
+
+    def order(self, key: int) -> Order:
+        @lru_cache(maxsize=4)
+        def order_of(lap: int) -> Order:
+            return self.shuffle.order(derive(key, lap) if lap else key)
+
+        def order(positions: np.ndarray) -> np.ndarray:
+            laps, indices = np.divmod(positions, self.size)
+            for lap in np.unique(laps).tolist():
+                indices[laps == lap] = order_of(lap)(indices[laps == lap])
+            return indices
+
+        return order

@@ -1,0 +1,52 @@
+"""Ways to make a batch from a list of samples, for `collate_fn=` of our loader or torch's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from shardload._errors import UsageError
+
+__all__ = ["lists", "padded", "stack"]
+
+
+def stack(samples: Sequence[Any]) -> Any:
+    """Stack each field along a new first dimension, as torch does; tuples stay tuples."""
+    batch = default_collate(list(samples))
+    return tuple(batch) if type(samples[0]) is tuple else batch
+
+
+def lists(samples: Sequence[Any]) -> Any:
+    """One list per field, as detection models take: `[(a, 1), (b, 2)]` gives `([a, b], [1, 2])`."""
+    if isinstance(samples[0], Mapping):
+        return {key: [sample[key] for sample in samples] for key in samples[0]}
+    if isinstance(samples[0], tuple | list):
+        return tuple(list(field) for field in zip(*samples, strict=True))
+    return list(samples)
+
+
+def padded(samples: Sequence[Any], value: float = 0) -> Any:
+    """Like `stack`, but first fill each tensor with `value` up to its field's largest shape.
+
+    Filling comes after the data in every dimension, so coordinates keep their meaning. Dicts
+    are padded key by key. Use `functools.partial` for another `value`.
+    """
+    first = samples[0]
+    if isinstance(first, Mapping):
+        return {key: padded([sample[key] for sample in samples], value) for key in first}
+    if isinstance(first, tuple):
+        return tuple(padded(field, value) for field in zip(*samples, strict=True))
+    if isinstance(first, list) and not all(isinstance(item, int | float) for item in first):
+        return [padded(field, value) for field in zip(*samples, strict=True)]
+    if not isinstance(first, torch.Tensor | np.ndarray | list):
+        return default_collate(list(samples))
+    tensors = [torch.as_tensor(sample) for sample in samples]
+    if len(ranks := {tensor.ndim for tensor in tensors}) > 1:
+        raise UsageError(f"Cannot pad tensors of {sorted(ranks)} dimensions into one; use lists.")
+    largest = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
+    batch = max(tensors, key=torch.numel).new_full((len(tensors), *largest), value)
+    for slot, tensor in zip(batch, tensors, strict=True):
+        slot[tuple(map(slice, tensor.shape))] = tensor
+    return batch

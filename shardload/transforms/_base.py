@@ -1,0 +1,34 @@
+"""What the loader needs of a batched transform."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from shardload._order.permutation import derive, uniform
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Random numbers that depend only on the seed, the epoch and each sample's position in it."""
+
+    key: int
+    positions: np.ndarray
+
+    def named(self, *purpose: int | str) -> Draws:
+        """Draws for the same samples that are unrelated to these."""
+        return Draws(derive(self.key, *purpose), self.positions)
+
+    def uniform(self, *purpose: int | str) -> np.ndarray:
+        """One float64 in [0, 1) per sample."""
+        return uniform(self.positions, derive(self.key, *purpose))
+
+
+class Transform(nn.Module):
+    def on_batch(self, batch: Any, draws: Draws) -> Any:
+        """Transform each sample on its own. Runs in several threads at once, and may overwrite
+        `batch`, which can hold many steps' samples."""
+        raise NotImplementedError
