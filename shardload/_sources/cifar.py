@@ -1,0 +1,275 @@
+"""CIFAR-10 and CIFAR-100, in the Python and binary layouts."""
+
+import dataclasses
+import pickle
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardload._errors import UsageError
+from shardload._sources.options import Options
+from shardload._sources.protocol import Batches, Input, Job, Outcome, Plan, Task
+from shardload._sources.unpacking import Tree, first_names, unpacked
+from shardload._store.fields import Field
+from shardload._store.manifest import Schema
+from shardload._text import listing
+
+NAME = "CIFAR"
+OPTIONS: frozenset[str] = frozenset()
+_SHAPE, _PIXELS = (3, 32, 32), 3072
+_AGAIN = "Download it again."
+
+
+@dataclass(frozen=True)
+class _Layout:
+    title: str
+    splits: dict[str, list[str]]
+    #: For each label field, in a binary record's order: its key in a pickled batch, and the file
+    #: and key that hold its class names.
+    labels: dict[str, tuple[str, str, str]]
+
+    @property
+    def files(self) -> list[str]:
+        names = dict.fromkeys(file for _, file, _ in self.labels.values())
+        return [*(name for batches in self.splits.values() for name in batches), *names]
+
+    def matches(self, names: Collection[str]) -> bool:
+        found = set(names) & set(self.files)
+        return bool(found - {"train", "test", "meta", "train.bin", "test.bin"}) or (
+            "meta" in found and len(found) > 1
+        )
+
+
+_LAYOUTS = [
+    _Layout(
+        "CIFAR-10",
+        {"train": [f"data_batch_{i}" for i in range(1, 6)], "test": ["test_batch"]},
+        {"label": ("labels", "batches.meta", "label_names")},
+    ),
+    _Layout(
+        "CIFAR-10",
+        {"train": [f"data_batch_{i}.bin" for i in range(1, 6)], "test": ["test_batch.bin"]},
+        {"label": ("", "batches.meta.txt", "")},
+    ),
+    _Layout(
+        "CIFAR-100",
+        {"train": ["train"], "test": ["test"]},
+        {
+            "coarse_label": ("coarse_labels", "meta", "coarse_label_names"),
+            "label": ("fine_labels", "meta", "fine_label_names"),
+        },
+    ),
+    _Layout(
+        "CIFAR-100",
+        {"train": ["train.bin"], "test": ["test.bin"]},
+        {
+            "coarse_label": ("", "coarse_label_names.txt", ""),
+            "label": ("", "fine_label_names.txt", ""),
+        },
+    ),
+]
+
+
+def recognises(source: Input, options: Options) -> bool:
+    return source.arrays is None and bool(_places(source.path))
+
+
+def files(inputs: Sequence[Input], options: Options) -> Iterable[Path]:
+    place = _place(inputs)
+    if place.is_file():
+        return [place]
+    return [place / name for name in _layout_in(place).files if (place / name).is_file()]
+
+
+def plan(job: Job) -> Plan:
+    tree = unpacked(_place(job.inputs), job.scratch / "cifar")
+    folder = next((f for f in (tree.root, *sorted(tree.root.rglob("*"))) if _layouts(f)), None)
+    if folder is None:
+        raise UsageError(f"{tree.shown} lacks CIFAR's batches or class names. {_AGAIN}")
+    layout = _layout_in(folder)
+    if missing := [name for name in layout.files if not (folder / name).is_file()]:
+        raise UsageError(f"{tree.show(folder)} lacks {listing(missing)}. {_AGAIN}")
+    classes = {
+        field: _class_names(tree, folder / file, key)
+        for field, (_, file, key) in layout.labels.items()
+    }
+    labels = [Field(name, "int64", classes=classes[name]) for name in reversed(classes)]
+    fields = [Field("image", "uint8", _SHAPE, "pixels"), *labels]
+    tasks = [
+        Task(split, partial(_read, tree, folder / name, layout, classes))
+        for split, names in layout.splits.items()
+        for name in names
+    ]
+    first = Plan(Schema("images", fields, ["image", "label"]), tasks, len(tasks))
+
+    def revise(outcomes: list[Outcome]) -> Plan:
+        rows = dict(
+            zip(layout.files, (o.rows for o in outcomes if o.split == "train"), strict=False)
+        )
+        warnings = [
+            f"{tree.show(folder / name)} has {count:,} images, and another batch has"
+            f" {max(rows.values()):,}. It may be cut off."
+            for name, count in rows.items()
+            if count < max(rows.values())
+        ]
+        return Plan(first.schema, None, notes=[f"Read as {layout.title}."], warnings=warnings)
+
+    return dataclasses.replace(first, revise=revise)
+
+
+def _layouts(folder: Path) -> list[_Layout]:
+    return [
+        layout
+        for layout in _LAYOUTS
+        if layout.matches([name for name in layout.files if (folder / name).is_file()])
+    ]
+
+
+def _layout_in(folder: Path) -> _Layout:
+    return _layouts(folder)[0]
+
+
+def _places(path: Path) -> list[Path]:
+    """The archive or folder itself, or else those in torchvision's root folder."""
+    if path.is_file():
+        members = first_names(path, 12)
+        known = any(layout.matches([m.name for m in members]) for layout in _LAYOUTS)
+        named = any(re.fullmatch(r"cifar-100-(python|binary)", m.parent.name) for m in members)
+        return [path] if known or named else []
+    if _layouts(path):
+        return [path]
+    inside = sorted(path.glob("[cC][iI][fF][aA][rR]*"))
+    folders = [folder for folder in inside if _layouts(folder)]
+    return folders or [file for file in inside if file.is_file() and _places(file)]
+
+
+def _place(inputs: Sequence[Input]) -> Path:
+    places = [place for source in inputs for place in _places(source.path)]
+    if len(places) > 1:
+        raise UsageError(f"Found {listing(map(str, places))}. Name one of them to convert.")
+    if inputs[0].split:
+        raise UsageError(f"{places[0]} has splits of its own. Leave out '{inputs[0].split}='.")
+    return places[0]
+
+
+def _class_names(tree: Tree, path: Path, key: str) -> list[str]:
+    if not key:
+        lines = path.read_text("utf-8-sig", "replace").splitlines()
+        return [line.strip() for line in lines if line.strip()]
+    (names,) = _unpickle(tree, path, [key])
+    if not isinstance(names, list) or not all(isinstance(name, str | bytes) for name in names):
+        raise UsageError(f"{tree.show(path)}: {key!r} is not a list of names. {_AGAIN}")
+    return [_text(name) for name in names]
+
+
+def _read(tree: Tree, path: Path, layout: _Layout, classes: dict[str, list[str]]) -> Batches:
+    if path.suffix == ".bin":
+        data, record = np.fromfile(path, np.uint8), len(classes) + _PIXELS
+        if len(data) % record or not len(data):
+            raise UsageError(
+                f"{tree.show(path)} is cut off: its {len(data):,} bytes are not a whole number of"
+                f" {record:,}-byte records. {_AGAIN}"
+            )
+        records = data.reshape(-1, record)
+        pixels, labels = records[:, len(classes) :], list(records[:, : len(classes)].T)
+    else:
+        pixels, *labels = _unpickle(tree, path, ["data", *(k for k, *_ in layout.labels.values())])
+        if not isinstance(pixels, np.ndarray) or (pixels.dtype, pixels.shape[1:]) != (
+            "u1",
+            (3072,),
+        ):
+            raise UsageError(f"{tree.show(path)}: 'data' is not rows of 3,072 bytes. {_AGAIN}")
+    batch = {"image": pixels.reshape(-1, *_SHAPE)}
+    for (field, names), column in zip(classes.items(), labels, strict=True):
+        values = column.tolist() if isinstance(column, np.ndarray) else column
+        if not isinstance(values, list) or len(values) != len(pixels):
+            raise UsageError(f"{tree.show(path)} has not one {field} for each image. {_AGAIN}")
+        for row, value in enumerate(values):
+            if type(value) is not int or not 0 <= value < len(names):
+                raise UsageError(
+                    f"{tree.show(path)}: image {row} has the {field} {value!r}; expected 0 to"
+                    f" {len(names) - 1}. {_AGAIN}"
+                )
+        batch[field] = np.array(values, np.int64)
+    for start in range(0, len(pixels), 2000):
+        yield {name: column[start : start + 2000] for name, column in batch.items()}
+
+
+class _Call:
+    """A call that a pickle asks for, noted down and never made."""
+
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    """Even NumPy's constructors are stood in for, as they can be made to forge pointers."""
+
+    _ALLOWED = re.compile(
+        r"numpy\.(ndarray|dtype|_?core\.(multiarray\._reconstruct|numeric\._frombuffer))"
+        r"|_codecs\.encode"
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if not self._ALLOWED.fullmatch(f"{module}.{name}"):
+            raise _Forbidden(f"{module}.{name}")
+        # A class of its own each time, since a pickle can also set a class's attributes.
+        return type(name, (_Call,), {})
+
+
+class _Forbidden(Exception):
+    pass
+
+
+def _unpickle(tree: Tree, path: Path, keys: Sequence[str]) -> list[Any]:
+    try:
+        with open(path, "rb") as file:
+            content = _Unpickler(file, encoding="bytes").load()
+        entries = {_text(_value(key)): value for key, value in content.items()}
+        if missing := [key for key in keys if key not in entries]:
+            raise ValueError(f"it lacks {listing(missing)}")
+        return [_value(entries[key]) for key in keys]
+    except _Forbidden as name:
+        raise UsageError(
+            f"{tree.show(path)} asks to run {str(name)!r}, and CIFAR's files hold only arrays."
+            " It was not run. Get the data from a source that you trust."
+        ) from None
+    except (
+        *(pickle.UnpicklingError, EOFError, ValueError, TypeError, AttributeError, LookupError),
+        *(MemoryError, OverflowError, RecursionError),
+    ) as error:
+        raise UsageError(f"{tree.show(path)} is cut off or damaged ({error}). {_AGAIN}") from None
+
+
+def _value(item: Any) -> Any:
+    """The bytes or the array of integers that the noted calls describe."""
+    if isinstance(item, list):
+        return [_value(element) for element in item]
+    if not isinstance(item, _Call):
+        return item
+    if type(item).__name__ == "encode":
+        return item.arguments[0].encode("latin-1")
+    if type(item).__name__ == "_frombuffer":
+        data, kind, shape, order = item.arguments
+    else:
+        _, shape, kind, fortran, data = item.state
+        order = "F" if fortran else "C"
+    code = _text(kind.state[1]) + _text(kind.arguments[0])
+    if not re.fullmatch(r"[<>|=][iu][1248]", code):
+        raise ValueError(f"it has an array of type {code!r}")
+    return np.frombuffer(_value(data), code).reshape(shape, order=order)
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else value

@@ -1,0 +1,121 @@
+"""A photo and its annotations as one stored row. docs/coco.md describes the layout."""
+
+import json
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardload._sources import picture_files
+from shardload._sources.coco.document import Entry, Findings, annotations_at, key_of
+from shardload._sources.coco.objects import Object, object_of
+from shardload._sources.protocol import Batches
+from shardload._store import pictures
+from shardload._store.fields import Field
+
+#: What an object adds to a training step of Mask R-CNN, in pixels of the padded batch.
+OBJECT_COST = 8000
+
+
+@dataclass(frozen=True)
+class Photo:
+    entry: Entry
+    path: str
+    number: int  # its `image_id`
+    size: tuple[int, int]
+    orientation: int
+    offsets: array
+
+
+def fields_for(classes: list[str], masks: bool, keypoints: int) -> list[Field]:
+    def objects(prefix: str) -> list[Field]:
+        return [
+            Field(f"{prefix}boxes", "float32", (4,), "list"),
+            Field(f"{prefix}labels", "int64", (), "list", classes=None if prefix else classes),
+            *([Field(f"{prefix}masks", "int32", (), "list")] if masks else []),
+            Field(f"{prefix}area", "float32", (), "list"),
+        ]
+
+    return [
+        Field("image", kind="photo"),
+        *objects(""),
+        *([Field("keypoints", "float32", (keypoints, 3), "list")] if keypoints else []),
+        Field("iscrowd", "int64", (), "list"),
+        Field("image_id", "int64"),
+        *objects("crowd_"),
+        Field("size", "int32", (2,)),
+        Field("orientation"),
+        Field("cost", "int64", (3,)),
+        *(Field(name, kind="text") for name in ("file", "source_id", "annotation_ids")),
+    ]
+
+
+def read(
+    fields: list[Field],
+    spool: Path,
+    labels: dict[str, int],
+    skip_bad: bool,
+    photos: Sequence[Photo],
+) -> Batches:
+    findings = Findings()
+    faults: list[str] = []
+    for start in range(0, len(photos), 16):
+        rows = []
+        for photo in photos[start : start + 16]:
+            try:
+                pictures.check(data := picture_files.read(photo.path))
+            except pictures.BadPicture as fault:
+                picture_files.note_bad(faults, f"{photo.path} {fault}", skip_bad)
+            else:
+                items = annotations_at(spool, photo.offsets)
+                rows.append({"image": data, **_row(photo, items, fields, labels, findings)})
+        if rows:
+            yield picture_files.as_batch(rows, fields)
+    return findings, faults
+
+
+def _row(
+    photo: Photo,
+    items: list[dict[str, Any]],
+    fields: list[Field],
+    labels: dict[str, int],
+    findings: Findings,
+) -> dict[str, Any]:
+    shapes = {field.name: field.shape for field in fields}
+    masks, keypoints = "masks" in shapes, shapes.get("keypoints", (0,))[0]
+    only_label = next(iter(labels.values())) if len(labels) == 1 else None
+    kept: list[tuple[Object, int, Any]] = []
+    for number, item in enumerate(items):
+        place = f"id {item.get('id')!r} on {photo.entry.name!r}"
+        report = partial(findings.add, "annotation", place=place)
+        if (label := labels.get(key_of(item.get("category_id")), only_label)) is None:
+            report("with no category, left out")
+        elif "id" in item and item in items[:number]:
+            report("written twice, kept once")
+        elif found := object_of(item, photo.size, masks, keypoints, report):
+            kept.append((found, label, item.get("id")))
+    kept.sort(key=lambda entry: entry[0].crowd)
+    single = [found for found, _, _ in kept if not found.crowd]
+    scale = min(800 / min(photo.size), 1333 / max(photo.size))
+    row = {
+        "keypoints": [found.keypoints for found in single],
+        "iscrowd": [0] * len(single),
+        "image_id": photo.number,
+        "size": photo.size,
+        "orientation": photo.orientation,
+        "cost": [*(max(1, int(side * scale)) for side in photo.size), OBJECT_COST * len(single)],
+        "file": photo.entry.name,
+        "source_id": photo.entry.id,
+        "annotation_ids": json.dumps([identifier for _, _, identifier in kept]),
+    }
+    for prefix, some in (("", kept[: len(single)]), ("crowd_", kept[len(single) :])):
+        runs = [found.runs for found, _, _ in some if found.runs is not None]
+        row[f"{prefix}boxes"] = [found.box for found, _, _ in some]
+        row[f"{prefix}labels"] = [label for _, label, _ in some]
+        row[f"{prefix}masks"] = np.concatenate(runs) if runs else []
+        row[f"{prefix}area"] = [found.area for found, _, _ in some]
+    return row

@@ -1,0 +1,272 @@
+"""A folder of pictures for each class, with or without a folder for each split above them."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from shardload._errors import UsageError
+from shardload._sources import coco, picture_files
+from shardload._sources.options import Options
+from shardload._sources.picture_files import is_picture, is_split_folder, pieces, walk
+from shardload._sources.protocol import Batches, Input, Job, Outcome, Plan, Task
+from shardload._sources.unpacking import Tree, first_names, unpacked
+from shardload._store.fields import MISSING_CLASS, Field
+from shardload._store.manifest import Schema
+from shardload._text import listing, plural
+
+NAME = "a folder of images"
+OPTIONS = frozenset({"resize", "skip_bad"})
+#: Pictures of one size are stored as pixels up to this many. Larger ones would fill the disk.
+MAX_SMALL = 128 * 128
+
+#: Pictures, each as the parts of its path below some folder, and the whole path.
+_Found: TypeAlias = list[tuple[list[str], str]]
+
+
+class _Picture(NamedTuple):
+    tree: Tree
+    path: str
+    folder: str | None  # names its class
+
+
+def recognises(source: Input, options: Options) -> bool:
+    if source.arrays is not None:
+        return False
+    if source.path.is_dir():
+        names = list(itertools.islice(walk(source.path), 200))
+        count = sum(map(is_picture, names))
+    else:
+        names = [str(name) for name in first_names(source.path)]
+        count = sum(bool(picture_files.PICTURE_NAME.fullmatch(name)) for name in names)
+    return count > sum(bool(re.search(r"\.[ct]sv(\.\w+)?$", name, re.I)) for name in names)
+
+
+def files(inputs: Sequence[Input], options: Options) -> Iterable[Path]:
+    for source in inputs:
+        yield from picture_files.pictures_in(source.path) if source.path.is_dir() else [source.path]
+
+
+def plan(job: Job) -> Plan:
+    trees = [unpacked(s.path, job.scratch / f"archive-{i}") for i, s in enumerate(job.inputs)]
+    for tree in trees:
+        if tree.root != tree.shown and any(map(coco.holds_coco, [tree.root, *tree.root.iterdir()])):
+            raise UsageError(f"{tree.shown} holds COCO. Unpack it, and convert the folder.")
+    notes: list[str] = []
+    warnings: list[str] = []
+    splits: dict[str, list[_Picture]] = defaultdict(list)
+    for source, tree in zip(job.inputs, trees, strict=True):
+        for split, found in _splits(tree, source.split, notes, warnings).items():
+            splits[split] += _labelled(tree, found, warnings)
+    classes = _classes(splits, notes, warnings)
+    resize = _parse_resize(job.options.resize)
+    size = (resize[0], resize[-1]) if resize else _common_size(job, splits)
+    small = size if size and (resize or size[0] * size[1] <= MAX_SMALL) else None
+    if small:
+        fields = [Field("image", "uint8", (3, *small), "pixels")]
+        how = ["", ", resized and cropped at the centre", ", resized"][len(resize)]
+        notes.append(f"Stored as pixels, {small[0]} high and {small[1]} wide{how}.")
+    else:
+        fields = [Field("image", kind="photo"), Field("orientation")]
+        notes.append("Stored as files, and decoded on loading; --resize stores pixels instead.")
+    fields += [Field("label", "int64", classes=classes)] if classes else []
+    fields.append(Field("file", kind="text"))
+    details = {"size": list(size)} if size and not small else {}
+    schema = Schema("images", fields, ["image", "label"][: 1 + bool(classes)], details=details)
+    labels = {name: label for label, name in enumerate(classes)}
+    read = partial(_read, fields, labels, resize, job.options.skip_bad)
+
+    def tasks() -> Iterable[Task]:
+        for split, pictures in splits.items():
+            sizes = [
+                len(path) + 64 + (fields[0].item_bytes if small else picture_files.size_of(path))
+                for _, path, _ in pictures
+            ]
+            for piece in pieces(pictures, sizes, job.shard_size):
+                yield Task(split, partial(read, piece), len(piece))
+
+    def revise(outcomes: list[Outcome]) -> Plan:
+        faults = [fault for outcome in outcomes for fault in outcome.finding]
+        if faults and not any(outcome.rows for outcome in outcomes):
+            raise UsageError(f"No image can be read. The first: {faults[0]}.")
+        return Plan(schema, None, notes=notes, warnings=warnings + picture_files.left_out(faults))
+
+    return Plan(schema, tasks(), sum(map(len, splits.values())), revise=revise)
+
+
+def _by_folder(found: _Found) -> tuple[_Found, dict[str, _Found]]:
+    """The pictures that lie loose in a folder, and those in each folder inside it."""
+    folders = defaultdict(list)
+    for parts, path in found:
+        if parts[1:]:
+            folders[parts[0]].append((parts[1:], path))
+    return [item for item in found if not item[0][1:]], dict(folders)
+
+
+def _unwrapped(found: _Found) -> _Found:
+    """Without the folders that hold nothing but one folder of folders, as archives have."""
+    while True:
+        loose, folders = _by_folder(found)
+        if loose or len(folders) != 1:
+            return found
+        ((name, inside),) = folders.items()
+        if is_split_folder(name) or not all(parts[1:] for parts, _ in inside):
+            return found
+        found = inside
+
+
+def _splits(
+    tree: Tree, named: str | None, notes: list[str], warnings: list[str]
+) -> dict[str, _Found]:
+    found: _Found = []
+    strays = []
+    for path in walk(tree.root):
+        parts = list(Path(path).relative_to(tree.root).parts)
+        if is_picture(path):
+            found.append((parts, path))
+        else:
+            strays.append("/".join(parts))
+    if not found:
+        raise UsageError(f"{tree.shown} holds no images. Check that it is complete.")
+    if strays:
+        notes.append(f"Passed over {plural(len(strays), 'other file')}: {listing(strays, 3)}.")
+    found = _unwrapped(found)
+    loose, folders = _by_folder(found)
+    alike = [name for name in folders if is_split_folder(name)]
+    inner = {name: set(_by_folder(inside)[1]) for name, inside in folders.items()}
+    # A lone "train" among other folders is a vehicle, unless they are divided as it is.
+    shared = any(inner[a] & inner[b] - {"images"} for a in alike for b in inner if a != b)
+    several = len(alike) > 1 and any(inner[name] for name in alike)
+    if not alike or not (len(alike) == len(folders) or shared or several):
+        name = tree.shown.name
+        return {named or (name if is_split_folder(name) else "train"): found}
+    if named and len(folders) > 1:
+        raise UsageError(f"{tree.shown} has the splits {listing(folders)}. Leave out '{named}='.")
+    _warn_of_loose(tree, loose, warnings)
+    return {named or name: _inside(name, inside) for name, inside in folders.items()}
+
+
+def _inside(split: str, found: _Found) -> _Found:
+    loose, folders = _by_folder(found)
+    return folders[split] if list(folders) == [split] and not loose else found
+
+
+def _labelled(tree: Tree, found: _Found, warnings: list[str]) -> list[_Picture]:
+    loose, folders = _by_folder(found)
+    if not folders:
+        return [_Picture(tree, path, None) for _, path in loose]
+    _warn_of_loose(tree, loose, warnings)
+    return [_Picture(tree, path, name) for name, inside in folders.items() for _, path in inside]
+
+
+def _warn_of_loose(tree: Tree, loose: _Found, warnings: list[str]) -> None:
+    if loose:
+        names = listing((str(tree.show(path)) for _, path in loose), 3)
+        warnings.append(f"Left out {plural(len(loose), 'image')} in no class folder: {names}.")
+
+
+def _classes(splits: dict[str, list[_Picture]], notes: list[str], warnings: list[str]) -> list[str]:
+    held = {split: {p.folder for p in pictures if p.folder} for split, pictures in splits.items()}
+    classes = sorted(set().union(*held.values()))
+    if not classes:
+        notes.append("There are no class folders, so the images have no labels.")
+        return []
+    if all(re.fullmatch(r"-?[0-9]+", name) for name in classes):
+        by_text, classes = classes, sorted(classes, key=int)
+        if classes != by_text:
+            notes.append("Classes are in the order of their numbers, unlike in ImageFolder.")
+    if len(classes) == 1:
+        warnings.append(f"There is only one class, {classes[0]!r}. Each needs a folder of its own.")
+    for split, names in held.items():
+        if unlabelled := sum(picture.folder is None for picture in splits[split]):
+            count = plural(unlabelled, "image")
+            warnings.append(f"Split {split!r} has {count} in no class, labelled {MISSING_CLASS}.")
+        elif lacking := [name for name in classes if name not in names]:
+            said = warnings if split.lower().startswith("train") else notes
+            said.append(f"Split {split!r} has no image of {listing(lacking)}.")
+    return classes
+
+
+def _parse_resize(option: object) -> tuple[int, ...]:
+    from shardload._store.pictures import MAX_PIXELS
+
+    if option is None:
+        return ()
+    text = ",".join(map(str, option)) if isinstance(option, list | tuple) else str(option)
+    found = re.fullmatch(r"\s*([1-9]\d{0,5})\s*(?:[,x]\s*([1-9]\d{0,5})\s*)?", text)
+    sizes = tuple(int(size) for size in found.groups() if size) if found else ()
+    if not sizes or sizes[0] * sizes[-1] > MAX_PIXELS:
+        raise UsageError(
+            f"--resize is {option!r}; expected a size such as 224, or a height and width such as"
+            f" 192,256, of {MAX_PIXELS:,} pixels at most."
+        )
+    return sizes
+
+
+def _common_size(job: Job, splits: dict[str, list[_Picture]]) -> tuple[int, int] | None:
+    paths = [picture.path for pictures in splits.values() for picture in pictures]
+    sizes: set[tuple[int, int]] = set()
+    for found in job.map(_sizes, (paths[i : i + 256] for i in range(0, len(paths), 256))):
+        if len(sizes := sizes | found) > 1:
+            return None
+    return sizes.pop() if sizes else None
+
+
+def _sizes(paths: list[str]) -> set[tuple[int, int]]:
+    from shardload._store import pictures
+
+    sizes = set()
+    for path in paths:
+        with suppress(OSError, pictures.BadPicture), open(path, "rb") as file:  # named when read
+            sizes.add(pictures.header(file).size())
+    return sizes
+
+
+def _read(
+    fields: list[Field],
+    labels: dict[str, int],
+    resize: tuple[int, ...],
+    skip_bad: bool,
+    sources: list[_Picture],
+) -> Batches:
+    from shardload._store import pictures
+
+    faults: list[str] = []
+    for start in range(0, len(sources), 64):
+        rows = []
+        for tree, path, folder in sources[start : start + 64]:
+            name = Path(path).relative_to(tree.root).as_posix()
+            row: dict[str, Any] = {"label": labels.get(folder or "", MISSING_CLASS), "file": name}
+            try:
+                data = picture_files.read(path)
+                if fields[0].dense:
+                    row["image"] = _resized(pictures.decode(data), resize).transpose(2, 0, 1)
+                else:
+                    row |= {"image": data, "orientation": pictures.check(data).orientation}
+            except pictures.BadPicture as fault:
+                picture_files.note_bad(faults, f"{tree.show(path)} {fault}", skip_bad)
+            else:
+                rows.append(row)
+        if rows:
+            yield picture_files.as_batch(rows, fields)
+    return faults
+
+
+def _resized(pixels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """As torchvision's `Resize((h, w))`, or its `Resize(s)` and `CenterCrop(s)`."""
+    from PIL import Image
+
+    if not size:
+        return pixels
+    height, width = size[0], size[-1]
+    if len(size) == 1:
+        height, width = (size[0] * side // min(pixels.shape[:2]) for side in pixels.shape[:2])
+    resized = np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))
+    top, left = round((height - size[0]) / 2), round((width - size[-1]) / 2)
+    return resized[top : top + size[0], left : left + size[-1]]

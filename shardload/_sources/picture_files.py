@@ -1,0 +1,124 @@
+"""Finding pictures among other files, and reporting those that cannot be used."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shardload._errors import UsageError
+from shardload._store.fields import Batch, Field, Ragged
+from shardload._store.folder import LOCK
+from shardload._text import plural
+
+T = TypeVar("T")
+
+#: A file with such a name is meant as a picture, so it is an error if it is none.
+PICTURE_NAME = re.compile(
+    r".*\.(jpe?g|jpe|jfif|png|webp|bmp|gif|tiff?|p[bgpn]m|avif|jp2|hei[cf]|jxl)", re.I | re.S
+)
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*"
+    rb"|P[456]\s+[\d#]|....ftyp(avif|heic)|\0\0\0\x0cjP  ",
+    re.S,
+)
+_SPLIT = re.compile(
+    r"(?<![a-z])(?:trainval|train(?:ing)?|(?:mini)?val(?:id(?:ation)?)?|test(?:ing|-dev)?|dev|eval)"
+    r"(?![a-z])\d*",
+    re.I,
+)
+_SPLIT_FOLDER = re.compile(rf"(seg_)?{_SPLIT.pattern}([_ -]?(set|data|images|imgs))?", re.I)
+
+
+def split_in(name: str) -> str | None:
+    """The last word in a name that stands for a split: `val2017` in `instances_val2017`."""
+    return (_SPLIT.findall(name) or [None])[-1]
+
+
+def is_split_folder(name: str) -> bool:
+    return bool(_SPLIT_FOLDER.fullmatch(name))
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
+
+
+def walk(folder: Path | str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Every visible file, in the order of torchvision's `ImageFolder`. Links are followed."""
+    real = os.path.realpath(folder)
+    with os.scandir(folder) as found:
+        entries = sorted(found, key=lambda entry: entry.name)
+    if real in above or any(e.name == LOCK or e.name.endswith(".arrow") for e in entries):
+        return  # a loop of links, or our own output
+    entries = [entry for entry in entries if not is_hidden(entry.name)]
+    # A link that leads nowhere is kept, so that it is named when it cannot be read.
+    yield from (e.path for e in entries if e.is_file() or not os.path.exists(e.path))
+    for entry in entries:
+        if entry.is_dir():
+            yield from walk(entry.path, (*above, real))
+
+
+def is_picture(path: str) -> bool:
+    """By its name or, failing that, by its first bytes."""
+    if PICTURE_NAME.fullmatch(path):
+        return True
+    try:
+        with open(path, "rb") as file:
+            return bool(_SIGNATURE.match(file.read(16)))
+    except OSError:
+        return False
+
+
+def pictures_in(folder: Path) -> Iterator[Path]:
+    """The pictures that a conversion depends on."""
+    return (Path(path) for path in walk(folder) if is_picture(path) and os.path.exists(path))
+
+
+def note_bad(faults: list[str], fault: str, skip_bad: bool) -> None:
+    if not skip_bad:
+        raise UsageError(f"{fault}. Mend or remove it, or leave such images out with --skip-bad.")
+    faults.append(fault)
+
+
+def left_out(faults: Sequence[str]) -> list[str]:
+    """The warnings that list them."""
+    more = [f"Left out {plural(len(faults) - 100, 'more image')}."] if faults[100:] else []
+    return [f"Left out: {fault}." for fault in faults[:100]] + more
+
+
+def pieces(items: Sequence[T], sizes: Sequence[int], limit: int) -> Iterator[list[T]]:
+    """Consecutive items whose sizes add up to `limit` at most, or one larger item."""
+    piece: list[T] = []
+    total = 0
+    for item, size in zip(items, sizes, strict=True):
+        if piece and total + size > limit:
+            yield piece
+            piece, total = [], 0
+        piece.append(item)
+        total += size
+    if piece:
+        yield piece
+
+
+def size_of(path: str) -> int:
+    return os.path.getsize(path) if os.path.exists(path) else 0
+
+
+def read(path: str) -> bytes:
+    from shardload._store.pictures import BadPicture
+
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise BadPicture(f"cannot be read ({error.strerror})") from None
+
+
+def as_batch(rows: Sequence[dict[str, Any]], fields: Sequence[Field]) -> Batch:
+    return {
+        field.name: np.array([row[field.name] for row in rows], field.dtype)
+        if field.dense
+        else Ragged.of([row[field.name] for row in rows], field)
+        for field in fields
+    }
