@@ -1,6 +1,7 @@
 """What several test files need."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -33,3 +34,12 @@ def command(*arguments, **options):
     done = python("-m", "shardload", *arguments, **options)
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def torchrun(ranks, *arguments, **options):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    return python(
+        *launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *arguments, **options
+    )

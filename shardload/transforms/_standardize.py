@@ -48,7 +48,8 @@ class Standardize(Transform):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """For one sample or a batch."""
         center, scale = self._fitted_to(x)
-        result = ((x - center) / scale).nan_to_num(0.0, math.inf, -math.inf)
+        exact = x if x.is_floating_point() else x.to(center.dtype)
+        result = ((exact - center) / scale).nan_to_num(0.0, math.inf, -math.inf)
         return result.to(x.dtype) if x.is_floating_point() else result
 
     def on_batch(self, batch: Any, draws: Draws) -> Any:
@@ -112,7 +113,9 @@ def _measure(
     def per_column(values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.repeat(values, group_size).reshape(shape)).to(dtype)
 
-    return per_column(np.nan_to_num(centers)), per_column(np.where(groups.std > 0, groups.std, 1))
+    varies = (groups.min < groups.max) & (groups.std > 0)  # rounding leaves a constant some spread
+    centers = np.where(varies, centers, np.nan_to_num(groups.min))
+    return per_column(centers), per_column(np.where(varies, groups.std, 1))
 
 
 def _unwrapped(dataset: Any) -> Any:

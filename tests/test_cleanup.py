@@ -1,0 +1,80 @@
+"""Passes that end early leave nothing behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+from numbered import numbered
+from support import DEVICES, python
+
+import shardload
+from shardload.transforms._base import Transform
+
+EARLY_ENDS = """
+import gc, os, signal, sys, threading, psutil, shardload, torch
+
+def fail(row):
+    raise KeyError("from the transform")
+
+def end_early(loader, failing, passes):
+    for number in range(passes):
+        try:
+            for step, batch in enumerate(failing if number % 3 == 1 else loader):
+                if step == number % 5:
+                    if number % 3 == 2:
+                        os.kill(os.getpid(), signal.SIGINT)
+                    break
+        except (KeyError, KeyboardInterrupt):
+            pass
+        assert threading.active_count() == 1, threading.enumerate()
+    process = psutil.Process()
+    memory = process.memory_info()
+    return process.num_fds(), len(process.children()), memory.rss - memory.shared
+
+gc.disable()  # so that nothing relies on it
+ds, device = shardload.open(sys.argv[1]), sys.argv[2]
+loaders = [shardload.DataLoader(ds, 50, True, transform=t, device=device, cache="none") for t in (None, fail)]
+before, after = end_early(*loaders, 90), end_early(*loaders, 1000)
+assert after[:2] == (before[0], 0) and after[2] - before[2] < 25e6, (before, after)
+unfinished = iter(loaders[0])
+next(unfinished)
+"""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_thousand_early_ends_leave_nothing_and_the_process_exits(tmp_path, device):
+    numbered(tmp_path, 5000, 300, "500kB")
+    assert python("-c", EARLY_ENDS, tmp_path / "5000.shards", device).stderr == ""
+
+
+def test_ctrl_c_ends_a_process_that_waits_for_batches(tmp_path):
+    numbered(tmp_path, 5000, 300, "500kB")
+    script = (
+        "import shardload, sys\n"
+        "loader = shardload.DataLoader(shardload.open(sys.argv[1]), 2500, True)\n"
+        "print(len(list(loader)), flush=True)\n"
+        "while True: list(loader)"
+    )
+    arguments = [sys.executable, "-c", script, tmp_path / "5000.shards"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        try:
+            assert child.stdout.readline() == b"2\n"
+            os.kill(child.pid, signal.SIGINT)
+            assert b"KeyboardInterrupt" in child.communicate(timeout=60)[1]
+        finally:
+            child.kill()
+
+
+def test_a_failure_in_a_thread_reaches_the_loop(tmp_path):
+    class Fails(Transform):
+        def on_batch(self, batch, draws):
+            if 500 in draws.positions:
+                raise ZeroDivisionError(threading.current_thread().name)
+            return batch
+
+    with pytest.raises(ZeroDivisionError, match="shardload-load"):
+        list(shardload.DataLoader(numbered(tmp_path, 1000)[0], 10, transform=Fails()))
+    assert not [t for t in threading.enumerate() if t.name.startswith("shardload")]

@@ -1,0 +1,77 @@
+"""Real processes: plain DDP, torchrun, Lightning and Accelerate. The scripts are in jobs/."""
+
+import json
+
+import pytest
+from numbered import flat, numbered
+from support import ROOT, python, torchrun
+
+import shardload
+
+JOBS = ROOT / "tests" / "jobs"
+
+
+def written(folder, *names):
+    return [json.loads((folder / f"{name}.json").read_text()) for name in names]
+
+
+def test_training_and_validation_do_not_depend_on_the_number_of_ranks(tmp_path):
+    scores = (numbered(tmp_path, 96)[1][:21, 0] + 1).tolist()
+    for ranks in (1, 2, 4):
+        python(JOBS / "ranks.py", tmp_path, ranks)
+        alone, *results = written(tmp_path, "1-0", *(f"{ranks}-{rank}" for rank in range(ranks)))
+        for result in results:
+            assert len(result["losses"]) == 18
+            assert result["losses"] == pytest.approx(alone["losses"], rel=1e-5)
+            assert result["validation"] == [scores] * 3
+            assert result["in group"] in ((10, 11) if ranks == 4 else (21,))
+            assert result["one sample"] == scores[:1]
+            assert result["state"] == results[0]["state"]
+            assert ranks == 1 or "disagree on the order" in result["other seeds"]
+
+
+def test_a_killed_job_resumes_on_fewer_ranks(tmp_path):
+    ds, _ = numbered(tmp_path, 203)
+    assert torchrun(3, JOBS / "checkpointed.py", tmp_path, 8, 4, check=False).returncode
+    assert written(tmp_path, "checkpoint")[0][0]["position"] == 72
+    torchrun(2, JOBS / "checkpointed.py", tmp_path, 5, 0)
+    unbroken = shardload.RankBatchSampler(ds, 203, shuffle=True, seed=0)
+    for seen, step_end in zip(written(tmp_path, "checkpoint")[0][1], (82, 70), strict=True):
+        assert sorted(seen) == list(range(203))
+        assert set(seen[:step_end]) == set(flat(unbroken)[:step_end])
+
+
+def test_lightning(tmp_path):
+    numbered(tmp_path, 53)
+    torchrun(2, JOBS / "with_lightning.py", tmp_path)
+    ranks = written(tmp_path, 0, 1)
+
+    def everyone(run, epoch):
+        return sorted(flat(flat(rank[run][epoch] for rank in ranks)))
+
+    for epoch in "012":
+        assert everyone("fit", epoch) == list(range(53))
+        assert everyone("fit validation", epoch) == list(range(21))
+        assert set(everyone("foreign", epoch)) == set(range(53))
+    assert everyone("validate validation", "0") == list(range(21))
+    for rank in ranks:
+        assert rank["fit"]["0"] != rank["fit"]["1"] and rank["foreign"]["0"] != rank["foreign"]["1"]
+        steps = flat(rank["fit"].values())
+        for name, done in {
+            "step=1": 1,
+            "step=6": 6,
+            "step=7": 7,
+            "step=10": 10,
+            "epoch=0": 7,
+        }.items():
+            assert flat(rank[name].values()) == steps[done:], name
+
+
+def test_accelerate(tmp_path):
+    numbered(tmp_path, 53)
+    torchrun(2, JOBS / "with_accelerate.py", tmp_path)
+    ranks = written(tmp_path, 0, 1)
+    for epoch in (0, 1):
+        assert sorted(flat(flat(rank[epoch] for rank in ranks))) == list(range(53))
+    for first, second, resumed in ranks:
+        assert first != second and resumed == second[3:]

@@ -1,0 +1,79 @@
+"""Batches stay right while the GPU is busy."""
+
+import pytest
+import torch
+from numbered import numbered
+from torch.utils.data import TensorDataset
+
+from shardload import DataLoader, UsageError
+from shardload._loading import threaded
+
+pytestmark = pytest.mark.gpu
+
+
+def wrong_values(loader, source, batches, streams):
+    """Every check is queued behind slow work, so it runs long after its batch was let go."""
+    wrong = [torch.zeros((), dtype=torch.int64, device="cuda") for _ in streams]
+    busy, kept, done = torch.rand(3072, 3072, device="cuda"), [], 0
+    torch.cuda.synchronize()
+    while done < batches:
+        passing = iter(loader)
+        for _ in range(len(loader)):
+            with torch.cuda.stream(streams[done % len(streams)]):
+                x, y = next(passing)
+                busy @ busy
+                wrong[done % len(streams)] += (x != source[y.clamp(0, len(source) - 1)]).sum()
+            if (done := done + 1) % 97 == 0:
+                kept.append((x, y))
+    torch.cuda.synchronize()
+    return int(sum(wrong)) + sum(int((x != source[y]).sum()) for x, y in kept)
+
+
+@pytest.mark.parametrize("way", ["none", "device", "tensors", "other"])
+@pytest.mark.parametrize("streams", [1, 2])
+def test_no_wrong_byte_in_2000_batches(tmp_path, way, streams):
+    ds, x = numbered(tmp_path, 20_000, 2760, "32MB")
+    if way in ("tensors", "other"):
+        ds = TensorDataset(x, torch.arange(len(x)))
+    if way == "other":
+        ds = type("Subclass", (TensorDataset,), {})(*ds.tensors)
+    cache = way if way in ("none", "device") else "auto"
+    loader = DataLoader(ds, 50 if way == "other" else 200, shuffle=True, cache=cache)
+    chosen = [torch.cuda.current_stream(), torch.cuda.Stream()][:streams]
+    assert wrong_values(loader, x.cuda(), 2000, chosen) == 0
+
+
+def test_that_check_fails_without_the_protection(tmp_path, monkeypatch):
+    ds, x = numbered(tmp_path, 20_000, 2760, "32MB")
+    monkeypatch.setattr(threaded, "keep_for_current_stream", lambda data: None)
+    loader = DataLoader(ds, 200, shuffle=True, cache="none")
+    source, wrong = x.cuda(), []
+    busy = torch.rand(4096, 4096, device="cuda")
+    loader.set_epoch(0)
+    expected = torch.tensor(list(loader.sampler), device="cuda").split(200)
+    for (batch, _), rows in zip(loader, expected, strict=True):
+        busy @ busy
+        wrong.append((batch != source[rows]).any())
+    assert any(wrong)
+
+
+def test_the_cache_holds_the_view_and_only_when_asked(tmp_path):
+    ds, x = numbered(tmp_path, 20_000, 500, "32MB")
+    for cache, share in (("none", 0), ("auto", 0.5), ("device", 0.5)):
+        before = torch.cuda.memory_allocated()
+        loader = DataLoader(ds.subset(range(10_000, 20_000)), 100, cache=cache)
+        for _ in range(2):
+            assert torch.equal(torch.cat([batch.cpu() for batch, _ in loader]), x[10_000:])
+        assert (torch.cuda.memory_allocated() - before) / x.nbytes == pytest.approx(share, abs=0.05)
+        del loader
+
+
+def test_a_cache_that_does_not_fit_says_so(tmp_path):
+    ds, _ = numbered(tmp_path, 10, 250_000, "32MB")
+    with pytest.raises(UsageError, match='cache="none"'):
+        next(iter(DataLoader(ds.subset([0] * 400_000), 1, cache="device")))
+
+
+def test_tensors_that_are_already_on_the_gpu():
+    x = torch.rand(1000, 7, device="cuda")
+    assert torch.equal(torch.cat([batch for (batch,) in DataLoader(TensorDataset(x), 30)]), x)
