@@ -68,6 +68,11 @@ class Dataset(torch.utils.data.Dataset[tuple[Any, ...]]):
         """The source table's column names."""
         return list(self._schema.columns)
 
+    @property
+    def category_ids(self) -> list[Any]:
+        """On COCO, the source's category id for each label; None where a label is unused."""
+        return list(self._schema.details.get("category_ids", {}).get(self._view.reader.name, ()))
+
     def column(self, name: str) -> np.ndarray:
         """One column or scalar field, with codes turned back into their text."""
         return read_column(self._view.reader, name, self._view.rows)

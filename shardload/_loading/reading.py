@@ -54,8 +54,6 @@ class Reading:
             raise UsageError(
                 "as_dict=True needs the field names that only a shardload Dataset has."
             )
-        self.pipeline = Pipeline(transform, paired=bool(shards) and shards[0]._samples.paired)
-        self.draws = bool(self.pipeline.steps)
         self.samples_delivered = 0
         self._reader: ThreadedReader | None = None
 
@@ -71,7 +69,12 @@ class Reading:
         if foreign and not any(map(_holds_ours, steps)):
             then = collate_fn or (default_collate if self.batched else default_convert)
             passed["collate_fn"] = delegated.TransformThenCollate(steps, then, self.batched)
-            self.pipeline, self.draws = Pipeline(None), False
+            transform = None
+        if shards and (samples := shards[0]._samples).paired:
+            self.pipeline = Pipeline(transform, True, samples.keypoint_names)
+        else:
+            self.pipeline = Pipeline(transform)
+        self.draws = bool(self.pipeline.steps)
         self.torch_loader = torch.utils.data.DataLoader(dataset, **passed)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -148,7 +148,9 @@ class ConcatRows:
         places = np.argsort(np.argsort(homes, kind="stable"))
         columns: list[Values] = []
         for column in zip(*pieces, strict=True):
-            if isinstance(column[0], torch.Tensor):
+            if all(
+                isinstance(c, torch.Tensor) and c[0].shape == column[0][0].shape for c in column
+            ):
                 columns.append(torch.cat(column).index_select(0, transfer.send(places)))
             else:
                 chained = [sample for piece in column for sample in piece]

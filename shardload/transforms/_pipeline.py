@@ -1,12 +1,17 @@
 """From a loader's `transform=` to the work that is done on batches."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from shardload._errors import UsageError
+from shardload._errors import UsageError, warn
 from shardload.transforms._base import Draws, Transform
+from shardload.transforms._images import ImageTransform, Targets
+from shardload.transforms._looped import Looped, expects_pil, keeps_places
+from shardload.transforms._torchvision import flattened, is_v2, name_of, translated
+from shardload.transforms._values import BYTE_UNITS, Normalize, ToFloat
 
 
 class Pipeline:
@@ -15,17 +20,20 @@ class Pipeline:
     It changes the first column; with `paired`, the first two, which are images and targets.
     """
 
-    def __init__(self, transform: Any, paired: bool = False) -> None:
-        steps = list(transform) if isinstance(transform, list | tuple) else [transform]
-        self.steps: list[Callable[..., Any]] = [step for step in steps if step is not None]
-        self.paired = paired
-        for step in self.steps:
-            if not callable(step) or isinstance(step, type):
-                raise UsageError(f"transform= takes a callable or a list of them, not {step!r}.")
+    def __init__(
+        self, transform: Any, paired: bool = False, keypoint_names: Sequence[Sequence[str]] = ()
+    ) -> None:
+        self.steps = _fused(_planned(list(flattened(transform)), paired))
+        self.paired, self.keypoint_names = paired, keypoint_names
         self._batched = next(
-            (i for i, step in enumerate(self.steps) if not isinstance(step, Transform)),
-            len(self.steps),
+            (i for i, step in enumerate(self.steps) if isinstance(step, Looped)), len(self.steps)
         )
+        # Adding a step of another kind leaves a step's draws as they were.
+        seen: Counter[str] = Counter()
+        self._purposes = []
+        for step in self.steps:
+            seen[name := type(step).__name__] += 1
+            self._purposes.append((name, seen[name]))
 
     @property
     def has_rest(self) -> bool:
@@ -41,10 +49,67 @@ class Pipeline:
 
     def _apply(self, numbers: range, columns: list[Any], draws: Draws) -> list[Any]:
         first = columns[0]
+        targets = Targets(list(columns[1]), self.keypoint_names) if self.paired else None
         for number in numbers:
-            step = self.steps[number]
-            if isinstance(step, Transform):
-                first = step.on_batch(first, draws.named(number))
+            step, own = self.steps[number], draws.named(*self._purposes[number])
+            if isinstance(step, Looped):
+                first = step(first, targets)
+            elif isinstance(step, ImageTransform):
+                first = step.on_batch(first, own, targets)
             else:
-                first = torch.stack([step(row) for row in first.cpu()]).to(first.device)
-        return [first, *columns[1:]]
+                first = step.on_batch(first, own)
+        return [first, targets.each, *columns[2:]] if targets else [first, *columns[1:]]
+
+
+def _planned(given: list[Any], paired: bool) -> list[Transform | Looped]:
+    """Once a sample has left our steps it may be anything, so torchvision's own then follow it."""
+    steps: list[Transform | Looped] = []
+    for number, step in enumerate(given):
+        if not callable(step) or isinstance(step, type):
+            raise UsageError(f"transform= takes a callable or a list of them, not {step!r}.")
+        loop = steps[-1] if steps and isinstance(steps[-1], Looped) else None
+        if isinstance(step, Transform):
+            steps.append(step)
+            continue
+        # Targets stay right only through ours, and a pair is still a pair after any step.
+        ours = translated(step) if not loop or paired else None
+        if ours is not None:
+            steps += ours
+            continue
+        if paired and name_of(step) and not is_v2(step) and not keeps_places(step):
+            raise UsageError(
+                f"{name_of(step)} of torchvision.transforms could move a picture from under its"
+                " boxes. Use its namesake in torchvision.transforms.v2."
+            )
+        if loop:
+            loop.steps.append(step)
+            continue
+        if name_of(step) not in ("", "Lambda"):
+            warn(
+                f"{name_of(step)} has no batched form with these arguments, so it runs on one"
+                " sample at a time on the CPU, which is slow. See docs/images.md."
+            )
+        steps.append(Looped([step], expects_pil(given[number:])))
+    return steps
+
+
+def _fused(steps: list[Transform | Looped]) -> list[Transform | Looped]:
+    fused: list[Transform | Looped] = []
+    for step in steps:
+        last = fused[-1] if fused else None
+        if type(step) is Normalize and type(last) is ToFloat and last.scale:
+            if max(step.mean) > 1:
+                warn(BYTE_UNITS.format(step))
+            elif last.dtype == torch.float32:
+                fused[-1] = _FloatForNormalize()
+        fused.append(step)
+    return fused
+
+
+class _FloatForNormalize(ToFloat):
+    """Leaves uint8 to `Normalize`, which converts it in the same pass."""
+
+    def on_batch(self, batch: Any, draws: Draws, targets: Targets | None = None) -> Any:
+        if isinstance(batch, torch.Tensor) and batch.dtype == torch.uint8:
+            return batch
+        return super().on_batch(batch, draws)

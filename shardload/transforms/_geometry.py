@@ -1,0 +1,201 @@
+"""Crops, resizes and the flip. Arguments and results are those of torchvision's namesakes."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from shardload._errors import UsageError
+from shardload.transforms import _pixels, _targets
+from shardload.transforms._base import Draws
+from shardload.transforms._images import ImageTransform, Targets, sizes_of
+
+Size: TypeAlias = int | Sequence[int]
+
+
+class _Windowed(ImageTransform):
+    """Cuts a window out of each picture, and scales it to the size of the output."""
+
+    size: tuple[int, ...]
+    fill: float = 0
+    padding_mode = "constant"
+    interpolation = "bilinear"
+
+    def windows(self, sizes: np.ndarray, draws: Draws) -> np.ndarray:
+        """Top, left, height and width for each picture. A window may reach outside it."""
+        raise NotImplementedError
+
+    def outputs(self, sizes: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(self.size, sizes.shape)
+
+    def on_batch(self, batch: Any, draws: Draws, targets: Targets | None = None) -> Any:
+        if not len(sizes := sizes_of(batch, self)):
+            return batch
+        windows, outputs = self.windows(sizes, draws), self.outputs(sizes)
+        for number, target in enumerate(targets.each if targets else ()):
+            _targets.reframe(target, *(a[number].tolist() for a in (sizes, windows, outputs)))
+        style = _pixels.Style(self.fill, self.padding_mode, self.interpolation)
+        if isinstance(batch, torch.Tensor):
+            return _pixels.reframed(batch, windows, outputs[0].tolist(), style)
+        images = [
+            _pixels.reframed(image[None], window[None], output.tolist(), style)[0]
+            for image, window, output in zip(batch, windows, outputs, strict=True)
+        ]
+        if len(self.size) == 2 and not targets:
+            return torch.stack(images)
+        return [image.contiguous() for image in images]
+
+
+class RandomCrop(_Windowed):
+    """`padding` is one number, (left and right, top and bottom), or (left, top, right, bottom).
+
+    `padding_mode` is "constant", "reflect" or "edge".
+    """
+
+    def __init__(
+        self,
+        size: Size,
+        padding: Size | None = None,
+        pad_if_needed: bool = False,
+        fill: float = 0,
+        padding_mode: str = "constant",
+    ) -> None:
+        super().__init__()
+        self.size = _repeated("size", size, 2, least=1)
+        self.padding = _repeated("padding", padding or 0, 4, least=0)
+        self.pad_if_needed, self.fill = pad_if_needed, fill
+        self.padding_mode = _choice("padding_mode", padding_mode, *_pixels.PADDING_MODES)
+
+    def windows(self, sizes: np.ndarray, draws: Draws) -> np.ndarray:
+        windows = np.empty((4, len(sizes)), np.int64)
+        for axis, (before, after) in enumerate((self.padding[1::2], self.padding[0::2])):
+            room = sizes[:, axis] + (before + after - self.size[axis])
+            if room.min() < 0 and not self.pad_if_needed:
+                raise UsageError(
+                    f"{self} is larger than a picture of size {sizes[room.argmin()].tolist()}."
+                    " Resize first, or pass pad_if_needed=True."
+                )
+            windows[axis] = _below(np.abs(room) + 1, draws, axis) + np.minimum(room, 0) - before
+            windows[axis + 2] = self.size[axis]
+        return windows.T
+
+
+class CenterCrop(_Windowed):
+    """A picture that is too small is padded with zeros."""
+
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        self.size = _repeated("size", size, 2, least=1)
+
+    def windows(self, sizes: np.ndarray, draws: Draws) -> np.ndarray:
+        room = sizes - self.size
+        corners = np.where(room < 0, -(-room // 2), np.rint(room / 2).astype(np.int64))
+        return np.hstack([corners, self.outputs(sizes)])
+
+
+class Resize(_Windowed):
+    """To (height, width), or the shorter side to one number and the longer to `max_size` at most.
+
+    `interpolation` is "bilinear" or "bicubic", and always antialiased.
+    """
+
+    def __init__(
+        self, size: Size, interpolation: Any = "bilinear", max_size: int | None = None
+    ) -> None:
+        super().__init__()
+        self.size = _repeated("size", size, 2, least=1)[: np.size(size)]
+        self.interpolation = _choice("interpolation", interpolation, *_pixels.INTERPOLATIONS)
+        self.max_size = max_size
+        if max_size is not None and (len(self.size) == 2 or max_size <= self.size[0]):
+            raise UsageError(f"{self}: max_size needs a size of one number, which it exceeds.")
+
+    def windows(self, sizes: np.ndarray, draws: Draws) -> np.ndarray:
+        return np.hstack([np.zeros_like(sizes), sizes])
+
+    def outputs(self, sizes: np.ndarray) -> np.ndarray:
+        if len(self.size) == 2:
+            return super().outputs(sizes)
+        outputs = self.size[0] * sizes // sizes.min(axis=1, keepdims=True)
+        longer = outputs.max(axis=1, keepdims=True)
+        return np.maximum(1, outputs * np.minimum(longer, self.max_size or longer) // longer)
+
+
+class RandomResizedCrop(_Windowed):
+    """A window with a share of the area within `scale`, and width over height within `ratio`."""
+
+    def __init__(
+        self,
+        size: Size,
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        interpolation: Any = "bilinear",
+    ) -> None:
+        super().__init__()
+        self.size = _repeated("size", size, 2, least=1)
+        self.scale, self.ratio = tuple(scale), tuple(ratio)
+        self.interpolation = _choice("interpolation", interpolation, *_pixels.INTERPOLATIONS)
+        if len(self.scale) != 2 or len(self.ratio) != 2 or min(scale) < 0 or min(ratio) <= 0:
+            raise UsageError(f"{self}: scale and ratio are each a pair of positive bounds.")
+
+    def windows(self, sizes: np.ndarray, draws: Draws) -> np.ndarray:
+        height, width = sizes.T
+        # After ten misses: the centre, at the nearest ratio that is allowed.
+        shapes = np.minimum(sizes, np.rint([width / min(self.ratio), height * max(self.ratio)]).T)
+        missed = np.arange(len(sizes))
+        for attempt in range(10):
+            some = Draws(draws.key, draws.positions[missed])
+            share = np.interp(some.uniform("area", attempt), (0, 1), self.scale)
+            ratio = np.interp(some.uniform("ratio", attempt), (0, 1), [*map(math.log, self.ratio)])
+            area = height[missed] * width[missed] * share
+            tried = np.rint(np.sqrt(area * np.exp([-ratio, ratio]))).T
+            fits = ((tried > 0) & (tried <= sizes[missed])).all(axis=1)
+            shapes[missed[fits]] = tried[fits]
+            if not len(missed := missed[~fits]):
+                break
+        shapes = np.maximum(shapes, 1).astype(np.int64)
+        room = sizes - shapes
+        corners = np.stack([_below(room[:, axis] + 1, draws, axis) for axis in (0, 1)], axis=1)
+        corners[missed] = room[missed] // 2
+        return np.hstack([corners, shapes])
+
+
+class RandomHorizontalFlip(ImageTransform):
+    """Keypoints that are named left and right change places."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__()
+        if not 0 <= p <= 1:
+            raise UsageError(f"RandomHorizontalFlip's p is {p!r}; expected a number from 0 to 1.")
+        self.p = p
+
+    def on_batch(self, batch: Any, draws: Draws, targets: Targets | None = None) -> Any:
+        sizes, chosen = sizes_of(batch, self), draws.uniform() < self.p
+        if targets:
+            _targets.mirror(targets, np.flatnonzero(chosen).tolist(), sizes[:, 1].tolist())
+        if isinstance(batch, torch.Tensor):
+            return _pixels.mirrored(batch, chosen)
+        return [x.flip(-1) if flip else x for x, flip in zip(batch, chosen, strict=True)]
+
+
+def _below(bounds: np.ndarray, draws: Draws, axis: int) -> np.ndarray:
+    return (draws.uniform("corner", axis) * bounds).astype(np.int64)
+
+
+def _repeated(name: str, value: Any, count: int, least: int) -> tuple[int, ...]:
+    values = tuple(value) if isinstance(value, Sequence) else (value,)
+    if (
+        not values
+        or count % len(values)
+        or not all(isinstance(number, Integral) and number >= least for number in values)
+    ):
+        raise UsageError(f"{name} is {value!r}; expected 1 or {count} integers from {least}.")
+    return tuple(map(int, values)) * (count // len(values))
+
+
+def _choice(name: str, value: Any, *choices: str) -> str:
+    if (text := getattr(value, "value", value)) not in choices:  # torchvision's are an enum
+        raise UsageError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}.")
+    return text

@@ -1,0 +1,105 @@
+"""Cutting, scaling and mirroring a tensor of pictures, each in its own way, in a few kernels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from shardload.transforms._images import beside
+
+PADDING_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate"}
+INTERPOLATIONS = ("bilinear", "bicubic")
+_CPU_MATRIX_SIDE = 64  # on the CPU, larger pictures are scaled faster one by one
+_SCALED_VALUES = 1 << 24  # at a time, which bounds the float copies
+
+
+class Style(NamedTuple):
+    fill: float = 0
+    padding_mode: str = "constant"
+    interpolation: str = "bilinear"
+
+
+def reframed(
+    images: torch.Tensor, windows: np.ndarray, output: list[int], style: Style
+) -> torch.Tensor:
+    """Each picture's window, at the size `output`."""
+    if all(np.ptp(windows[:, side]) == 0 for side in (2, 3)):
+        images = _cut(images, windows, style)
+        if list(images.shape[2:]) != output:
+            images = _scaled(images, output, style.interpolation)
+        return images.contiguous()
+    large = images.is_cpu and max(*images.shape[2:], *output) > _CPU_MATRIX_SIDE
+    if large or style.interpolation != "bilinear":
+        pairs = zip(images, windows, strict=True)
+        return torch.cat([reframed(x[None], window[None], output, style) for x, window in pairs])
+    rows = max(1, _SCALED_VALUES // (images.shape[1] * max(*images.shape[2:], *output) ** 2))
+    parts = zip(images.split(rows), beside(images, windows).split(rows), strict=True)
+    return torch.cat([_scaled_windows(part, some, output) for part, some in parts])
+
+
+def mirrored(images: torch.Tensor, chosen: np.ndarray) -> torch.Tensor:
+    if not images.is_cpu:
+        return torch.where(beside(images, chosen).view(-1, 1, 1, 1), images.flip(-1), images)
+    index = torch.from_numpy(np.flatnonzero(chosen))
+    return images.index_copy_(0, index, images.index_select(0, index).flip(-1))
+
+
+def _cut(images: torch.Tensor, windows: np.ndarray, style: Style) -> torch.Tensor:
+    """Windows of one size."""
+    tops, lefts, (height, width) = windows[:, 0], windows[:, 1], windows[0, 2:].tolist()
+    margins = [
+        int(max(0, overhang))
+        for corners, room in ((lefts, images.shape[3] - width), (tops, images.shape[2] - height))
+        for overhang in (-corners.min(), corners.max() - room)
+    ]
+    if any(margins):
+        fill = style.fill if style.padding_mode == "constant" else None
+        images = functional.pad(images, margins, PADDING_MODES[style.padding_mode], fill)
+        tops, lefts = tops + margins[2], lefts + margins[0]
+    if not (np.ptp(tops) or np.ptp(lefts)):
+        return images[:, :, tops[0] : tops[0] + height, lefts[0] : lefts[0] + width]
+    every = images.unfold(2, height, 1).unfold(3, width, 1)  # a view of all possible windows
+    index = np.stack([np.arange(len(images)), tops, lefts])
+    if images.is_cpu and images.dtype == torch.uint8:  # NumPy copies by rows, torch by bytes
+        return torch.from_numpy(every.numpy()[index[0], :, index[1], index[2]])
+    number, top, left = beside(images, index)
+    return every[number, :, top, left]
+
+
+def _scaled(images: torch.Tensor, size: Sequence[int], mode: str) -> torch.Tensor:
+    if images.dtype in (torch.float32, torch.float64) or (
+        images.is_cpu and images.dtype == torch.uint8
+    ):
+        return functional.interpolate(images, size, mode=mode, antialias=True)
+    return _as_type(_scaled(images.float(), size, mode), images.dtype)
+
+
+def _scaled_windows(images: torch.Tensor, windows: torch.Tensor, size: list[int]) -> torch.Tensor:
+    """Scaling is linear, so a matrix on each side of a picture both cuts and scales it."""
+    rows, columns = (
+        _weights(windows[:, axis], windows[:, axis + 2], images.shape[axis + 2], size[axis])
+        for axis in (0, 1)
+    )
+    count, channels, height, width = images.shape
+    with torch.autocast(images.device.type, enabled=False):
+        narrow = images.float().reshape(count, -1, width) @ columns.mT
+        return _as_type(rows[:, None] @ narrow.view(count, channels, height, -1), images.dtype)
+
+
+def _weights(starts: torch.Tensor, lengths: torch.Tensor, side: int, output: int) -> torch.Tensor:
+    """Of shape (pictures, output, side): the triangle filter of antialiased bilinear scaling."""
+    lengths = lengths.view(-1, 1, 1).float()
+    step = lengths / output
+    centres = (torch.arange(output, device=starts.device)[:, None] + 0.5).float() * step
+    pixels = (torch.arange(side, device=starts.device) + 0.5).float() - starts.view(-1, 1, 1)
+    weights = (pixels - centres).abs_().div_(-step.clamp(min=1)).add_(1).clamp_(min=0)
+    weights *= (pixels > 0) & (pixels < lengths)
+    return weights.div_(weights.sum(dim=2, keepdim=True))
+
+
+def _as_type(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if not dtype.is_floating_point:
+        values = values.round_().clamp_(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return values.to(dtype)

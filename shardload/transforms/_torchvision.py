@@ -1,0 +1,99 @@
+"""torchvision's transforms, v1 and v2: ours in their place where the result is the same."""
+
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any
+
+import torch
+
+from shardload._errors import UsageError
+from shardload.transforms._base import Draws, Transform
+from shardload.transforms._geometry import (
+    CenterCrop,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    Resize,
+)
+from shardload.transforms._images import ImageTransform, Targets, channels_last, sizes_of
+from shardload.transforms._values import Normalize, ToFloat
+
+
+def name_of(step: Any) -> str:
+    """The class's name if it is exactly one of torchvision's, since a subclass may differ."""
+    return type(step).__name__ if type(step).__module__.startswith("torchvision.") else ""
+
+
+def is_v2(step: Any) -> bool:
+    return any(kind.__module__.startswith("torchvision.transforms.v2") for kind in type(step).mro())
+
+
+def flattened(step: Any) -> Iterator[Any]:
+    if name_of(step) == "Compose":
+        step = step.transforms
+    if isinstance(step, list | tuple) or type(step) is torch.nn.Sequential:
+        for inner in step:
+            yield from flattened(inner)
+    elif step is not None:
+        yield step
+
+
+def translated(step: Any) -> list[Transform] | None:
+    """None if there is no equal, which includes arguments that ours refuse."""
+    try:
+        return _equals(step)
+    except UsageError:
+        return None
+
+
+def _equals(step: Any) -> list[Transform] | None:
+    match name_of(step):
+        case "ToTensor":
+            return [AsPicture(), ToFloat()]
+        case "PILToTensor" | "ToImage":
+            return [AsPicture()]
+        case "ToPureTensor" | "Identity":
+            return []
+        case "ToDtype" if step.dtype is torch.uint8 and step.scale:
+            return [_ToBytes()]
+        case "ConvertImageDtype" | "ToDtype":
+            return [ToFloat(step.dtype, getattr(step, "scale", True))]
+        case "Normalize":
+            return [Normalize(step.mean, step.std)]
+        case "RandomHorizontalFlip":
+            return [RandomHorizontalFlip(step.p)]
+        case "CenterCrop":
+            return [CenterCrop(step.size)]
+        case "RandomCrop" if isinstance(step.fill, Real):
+            padding = step.padding
+            if padding and is_v2(step):  # it keeps left, right, top, bottom
+                padding = [padding[side] for side in (0, 2, 1, 3)]
+            fill = float(step.fill)
+            return [RandomCrop(step.size, padding, step.pad_if_needed, fill, step.padding_mode)]
+        case "Resize" if step.antialias:
+            return [Resize(step.size, step.interpolation, step.max_size)]
+        case "RandomResizedCrop" if step.antialias:
+            return [RandomResizedCrop(step.size, step.scale, step.ratio, step.interpolation)]
+    return None
+
+
+class AsPicture(ImageTransform):
+    """Pictures are tensors already, but arrays with the channels last must not pass as such."""
+
+    def on_batch(self, batch: Any, draws: Draws, targets: Targets | None = None) -> Any:
+        shape = batch.shape[1:] if isinstance(batch, torch.Tensor) else ()
+        if len(shape) == 2:
+            return batch[:, None]
+        if channels_last(shape):
+            return batch.permute(0, 3, 1, 2).contiguous()
+        sizes_of(batch, "ToTensor")
+        return batch
+
+
+class _ToBytes(ImageTransform):
+    def on_batch(self, batch: Any, draws: Draws, targets: Targets | None = None) -> Any:
+        from torchvision.transforms.v2.functional import to_dtype
+
+        if isinstance(batch, torch.Tensor):
+            return to_dtype(batch, torch.uint8, scale=True)
+        return [to_dtype(image, torch.uint8, scale=True) for image in batch]

@@ -1,0 +1,78 @@
+"""Transforms that change each value on its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardload._errors import UsageError
+from shardload.transforms._base import Draws
+from shardload.transforms._images import ImageTransform, Targets, beside, sizes_of
+
+_CPU_TILE_VALUES = 1 << 17  # a tile stays in the processor's cache for all three passes
+BYTE_UNITS = (
+    "{} has a mean above 1, but uint8 pictures are scaled to [0, 1] first. Divide the mean and"
+    " std by 255; ds.stats() gives them in the stored units."
+)
+
+
+class ToFloat(ImageTransform):
+    """Integers are divided by their type's maximum, so uint8 lands in [0, 1]."""
+
+    def __init__(self, dtype: torch.dtype = torch.float32, scale: bool = True) -> None:
+        super().__init__()
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise UsageError(f"ToFloat's dtype is {dtype!r}; expected one such as torch.float32.")
+        self.dtype, self.scale = dtype, scale
+
+    def on_batch(self, batch: Any, draws: Draws, targets: Targets | None = None) -> Any:
+        if not isinstance(batch, torch.Tensor):
+            return [self.on_batch(image, draws) for image in batch]
+        if not self.scale or batch.is_floating_point() or batch.dtype == torch.bool:
+            return batch.to(self.dtype)
+        if batch.is_cuda and self.dtype == torch.get_default_dtype():
+            return batch / torch.iinfo(batch.dtype).max  # one kernel
+        wide = batch.to(torch.promote_types(self.dtype, torch.float32))
+        return wide.div_(torch.iinfo(batch.dtype).max).to(self.dtype)
+
+
+class Normalize(ImageTransform):
+    """`(x - mean) / std` for each channel. uint8 is scaled to [0, 1] first."""
+
+    def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
+        super().__init__()
+        self.mean, self.std = (
+            torch.as_tensor(values, dtype=torch.float64).flatten().tolist()
+            for values in (mean, std)
+        )
+        lengths = {len(self.mean), len(self.std)}
+        if len(lengths - {1}) > 1 or not np.isfinite(self.mean + self.std).all() or 0 in self.std:
+            raise UsageError(f"{self} needs a finite mean and a non-zero std for each channel.")
+
+    def on_batch(self, batch: Any, draws: Draws, targets: Targets | None = None) -> Any:
+        if not len(sizes_of(batch, self)):
+            return batch
+        first, channels = batch[0], max(len(self.mean), len(self.std))
+        if channels not in (1, len(first)):
+            raise UsageError(f"{self} is for {channels} channels, and a picture has {len(first)}.")
+        if first.dtype == torch.uint8 and max(self.mean) > 1:
+            raise UsageError(BYTE_UNITS.format(self))
+        mean, std = np.broadcast_arrays(self.mean, self.std)
+        unit = 255 if first.dtype == torch.uint8 else 1
+        dtype = first.dtype if first.is_floating_point() else torch.float32
+        terms = np.array([1 / (unit * std), -mean / std])[..., None, None]
+        scale, shift = beside(first, terms, torch.promote_types(dtype, torch.float32))
+        if isinstance(batch, torch.Tensor):
+            return _affine(batch, scale, shift).to(dtype)
+        return [_affine(image[None], scale, shift)[0].to(dtype) for image in batch]
+
+
+def _affine(batch: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+    if not batch.is_cpu or batch.requires_grad:
+        return torch.addcmul(shift, batch, scale)  # one kernel, the conversion included
+    result = torch.empty_like(batch, dtype=scale.dtype)
+    rows = max(1, _CPU_TILE_VALUES // batch[0].numel())
+    for source, tile in zip(batch.split(rows), result.split(rows), strict=True):
+        tile.copy_(source).mul_(scale).add_(shift)
+    return result
