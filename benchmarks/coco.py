@@ -1,0 +1,249 @@
+"""COCO with masks: loading, training Mask R-CNN, balance among ranks, and memory.
+
+python benchmarks/coco.py load train replay [--annotations JSON --images FOLDER]
+taskset -c 0,1 python benchmarks/coco.py load train      # on two cores
+python benchmarks/coco.py memory                         # at the size of train2017
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import torchvision
+from coco_data import generated
+from common import DATA, alternate, describe_machine, report, samples_per_second
+from pycocotools import mask as coco_mask
+from torch.utils.data import BatchSampler, DistributedSampler, Subset
+from torchvision.transforms import functional
+
+import shardload
+from shardload import transforms as T
+from shardload._loading.transfer import map_tensors
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+from coco_maskrcnn import network, step
+
+BATCH, RANKS = 4, 8
+AUGMENT = [T.RandomHorizontalFlip(), T.ToFloat()]
+
+
+class Reference(torchvision.datasets.CocoDetection):
+    """What torchvision's references/detection does for a training sample."""
+
+    as_float = True
+
+    def __getitem__(self, index):
+        photo, objects = super().__getitem__(index)
+        (width, height), image = photo.size, functional.pil_to_tensor(photo)
+        objects = [item for item in objects if not item["iscrowd"]]
+        boxes = torch.tensor([item["bbox"] for item in objects]).float().reshape(-1, 4)
+        boxes[:, 2:] += boxes[:, :2]
+        boxes[:, 0::2].clamp_(0, width)
+        boxes[:, 1::2].clamp_(0, height)
+        rles = [coco_mask.frPyObjects(item["segmentation"], height, width) for item in objects]
+        masks = [torch.as_tensor(np.atleast_3d(coco_mask.decode(r))).any(dim=2) for r in rles]
+        masks = torch.stack(masks) if masks else torch.zeros(0, height, width, dtype=torch.uint8)
+        keep = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
+        target = {"boxes": boxes[keep], "masks": masks[keep], "image_id": self.ids[index]}
+        for key, name in (("labels", "category_id"), ("area", "area"), ("iscrowd", "iscrowd")):
+            target[key] = torch.tensor([item[name] for item in objects])[keep]
+        if torch.rand(1) < 0.5:
+            image, target["masks"] = image.flip(-1), target["masks"].flip(-1)
+            target["boxes"][:, [0, 2]] = width - target["boxes"][:, [2, 0]]
+        return image / 255 if self.as_float else image, target
+
+
+def source(options):
+    return (options.annotations, options.images) if options.annotations else generated(500, 3650)
+
+
+def shards(options, count):
+    """`count` samples, repeating a smaller set."""
+    annotations, images = source(options)
+    ds = shardload.convert(annotations, DATA / "coco.shards", images=images)
+    return ds.subset(np.arange(count) % len(ds))
+
+
+def load(options):
+    device, cores = options.device, len(os.sched_getaffinity(0))
+    ds, reference = shards(options, 20_000), Reference(*source(options)[::-1])
+
+    def theirs(workers, tuned):
+        """Tuned, it sends bytes through pinned memory and makes floats on the device."""
+        reference.as_float = not tuned
+        loader = torch.utils.data.DataLoader(
+            Subset(reference, [index % len(reference) for index in range(len(ds))]),
+            BATCH,
+            shuffle=True,
+            num_workers=workers,
+            collate_fn=shardload.collate.lists,
+            pin_memory=tuned and device != "cpu",
+        )
+
+        def consume(batch):
+            images, _ = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+            return [image / 255 for image in images] if tuned else images
+
+        batches = iter(loader)
+        for _ in range(2 * workers + 1):  # neither start-up nor what was fetched ahead counts
+            consume(next(batches))
+        return samples_per_second(batches, options.seconds / 2, device, consume)
+
+    def ours(**tuning):
+        loader = shardload.DataLoader(ds, BATCH, True, device=device, transform=AUGMENT, **tuning)
+        return samples_per_second(loader, options.seconds / 2, device)
+
+    contenders = {}
+    for name, tuned in (("reference", False), ("reference, tuned", True)):
+        counts = options.workers or sorted({0, cores // 2, max(1, cores - 2), cores})
+        sweep = {workers: round(theirs(workers, tuned)) for workers in counts}
+        print(f"{name}, by workers:", sweep)
+        best = max(sweep, key=sweep.get)
+        contenders[f"{name}, {best} workers"] = partial(theirs, best, tuned)
+    against = list(contenders)[:1]
+    contenders["shardload"] = ours
+    if device != "cpu":
+        contenders['shardload, decode="cpu"'] = partial(ours, decode="cpu")
+    next(iter(shardload.DataLoader(ds, BATCH, device=device)))  # loads the decoder
+    report("Loading", alternate(contenders, options.rounds), against, "images/s")
+
+
+def timer(ds, device):
+    """A function that trains on batches and returns the seconds. The weights stay as they are."""
+    model = network(len(ds.fields["labels"].classes)).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0, momentum=0.9)
+
+    def seconds(batches):
+        torch.manual_seed(0)
+        started = time.perf_counter()
+        [step(model, optimizer, *batch) for batch in batches][-1].item()
+        return time.perf_counter() - started
+
+    return seconds
+
+
+def train(options):
+    ds = shards(options, 3 * options.steps * BATCH)
+    loader = shardload.DataLoader(ds, BATCH, True, device=options.device, transform=AUGMENT)
+    seconds, batches = timer(ds, options.device), list(loader)
+    seconds(batches)
+
+    def speed(batches):
+        loader.set_epoch(0)
+        return 60 * len(ds) / seconds(batches)
+
+    contenders = {"no loading": partial(speed, batches), "shardload": partial(speed, loader)}
+    report(
+        "Training Mask R-CNN", alternate(contenders, options.rounds), ["no loading"], "images/min"
+    )
+
+
+def grouped(indices, groups):
+    """The batches of the reference's GroupedBatchSampler."""
+    waiting = defaultdict(list)
+    for index in indices:
+        waiting[groups[index]].append(index)
+        if len(waiting[groups[index]]) == BATCH:
+            yield waiting.pop(groups[index])
+
+
+def replay(options):
+    """Each rank's step in turn on one device; DDP would wait for the slowest."""
+    ds = shards(options, 20_000)
+    seconds, sizes, warm = timer(ds, options.device), ds.select("size")[:][0].numpy(), set()
+    groups = np.digitize(sizes[:, 1] / sizes[:, 0], 2 ** np.linspace(-1, 1, 7))
+    # All three divide the same order, so that the first and last have the same samples in a step.
+    order = shardload.RankBatchSampler(ds, BATCH * RANKS, shuffle=True, seed=0, balance=None)
+    order = np.concatenate(list(order))
+    ds, groups = ds.subset(order), groups[order]
+    costs = ds.select("cost")[:][0]
+    shares = [DistributedSampler(ds, RANKS, rank, shuffle=False) for rank in range(RANKS)]
+    samplers = {
+        "DistributedSampler": [BatchSampler(share, BATCH, False) for share in shares],
+        "aspect-ratio grouping": [grouped(share, groups) for share in shares],
+        "shardload": [
+            shardload.RankBatchSampler(ds, BATCH, rank=r, world_size=RANKS) for r in range(RANKS)
+        ],
+    }
+    samplers = {name: [iter(sampler) for sampler in ranks] for name, ranks in samplers.items()}
+    times, terms = defaultdict(list), []
+    for _ in range(options.steps):
+        for name, ranks in samplers.items():
+            for indices in map(next, ranks):
+                loader = shardload.DataLoader(
+                    ds.subset(indices), BATCH, device=options.device, transform=AUGMENT
+                )
+                batches, sides = list(loader), costs[indices, :2].amax(dim=0)
+                if (padded := tuple((-(-sides // 32)).tolist())) not in warm:
+                    warm.add(padded)
+                    seconds(batches)  # cuDNN plans for each new shape
+                times[name].append(1000 * seconds(batches))
+                objects = sum(len(target["labels"]) for target in batches[0][1])
+                terms.append([1, BATCH * sides.prod().item(), objects, times[name][-1]])
+    print(f"\n{options.steps} steps of {RANKS} ranks with {BATCH} images each")
+    for name, values in times.items():
+        slowest = np.reshape(values, (-1, RANKS)).max(axis=1).mean()
+        print(
+            f"  {name:<24} slowest {slowest:6.1f} ms, mean/slowest {np.mean(values) / slowest:.3f}"
+        )
+    fixed, pixel, each = np.linalg.lstsq(np.array(terms)[:, :3], np.array(terms)[:, 3])[0]
+    print(
+        f"  A step takes {fixed:.0f} ms, and {pixel * 1e6:.1f} ms for each million padded pixels."
+    )
+    print(f"  An object costs as much as {each / pixel:,.0f} pixels.")
+    return terms
+
+
+OPEN = """
+import sys, torch, shardload, shardload._api, shardload._loading.loader
+from common import private_mb
+before = private_mb()
+ds = shardload.open(sys.argv[1])
+opened = private_mb()
+sampler = shardload.RankBatchSampler(ds, 4, shuffle=True, rank=0, world_size=8)
+next(iter(sampler))
+print(f"Opening adds {opened - before:.1f} MB, and balancing {private_mb() - opened:.1f} MB.")
+"""
+CONVERT = """
+import sys
+from shardload._converter.convert import convert
+convert(sys.argv[1], sys.argv[3], images=sys.argv[2], force=True)
+peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1]
+print(f"Converting took {int(peak) * 1.024e-3:.0f} MB at most.")
+"""
+
+
+def memory(options):
+    annotations, images = (
+        source(options) if options.annotations else generated(118_000, 860_000, False)
+    )
+    out, started = DATA / "coco-large.shards", time.perf_counter()
+    subprocess.run([sys.executable, "-c", CONVERT, annotations, images, out], check=True)
+    print(
+        f"{os.path.getsize(annotations) // 10**6} MB of JSON: {time.perf_counter() - started:.0f} s."
+    )
+    subprocess.run([sys.executable, "-c", OPEN, out], check=True, cwd=Path(__file__).parent)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (load, train, replay, memory)}
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--annotations", help="an instances JSON; by default one is generated")
+    parser.add_argument("--images", help="the folder of its photos")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--workers", type=int, nargs="+", help="to try for torch's loader")
+    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=30)
+    options = parser.parse_args()
+    describe_machine(options.device)
+    for name in options.parts:
+        parts[name](options)
