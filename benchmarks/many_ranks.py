@@ -58,7 +58,7 @@ def main(rows, ranks):
                     peaks[rank] = max(peaks[rank], private_mb(process.pid))
         extra = [peak - float((folder / f"bare-{r}").read_text()) for r, peak in enumerate(peaks)]
     print(
-        f"{ranks} ranks, {rows:,} rows, {time.monotonic() - started:.0f} s: parsed once, each row once"
+        f"{ranks} ranks, {time.monotonic() - started:.0f} s: parsed once, each row once per epoch"
     )
     print("Peak private memory above a bare `import torch`, MB:", *(f"{mb:.0f}" for mb in extra))
 

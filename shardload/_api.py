@@ -10,9 +10,19 @@ from shardload._store.reader import open_split
 from shardload._store.view import View
 
 
-def open(path: str | os.PathLike[str], split: str | None = None) -> Dataset:
-    """Open one split of a converted data set: by default the only one, else "train"."""
-    return Dataset(View(open_split(folder_at(path), split)))
+def open(
+    path: str | os.PathLike[str],
+    split: str | None = None,
+    *,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_limit: int | str | None = None,
+) -> Dataset:
+    """Open one split of a converted data set: by default the only one, else "train".
+
+    `path` may be any fsspec URL. Its shards are then kept in `cache_dir` (by default the user's
+    cache), up to `cache_limit` (bytes, or such as "50GB"; by default half of the free space).
+    """
+    return Dataset(View(open_split(folder_at(path, cache_dir, cache_limit), split)))
 
 
 def convert(

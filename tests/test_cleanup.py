@@ -36,7 +36,8 @@ def end_early(loader, failing, passes):
 
 gc.disable()  # so that nothing relies on it
 ds, device = shardload.open(sys.argv[1]), sys.argv[2]
-loaders = [shardload.DataLoader(ds, 50, True, transform=t, device=device, cache="none") for t in (None, fail)]
+options = {"shuffle": True, "device": device, "cache": "none"}
+loaders = [shardload.DataLoader(ds, 50, transform=t, **options) for t in (None, fail)]
 before, after = end_early(*loaders, 90), end_early(*loaders, 1000)
 assert after[:2] == (before[0], 0) and after[2] - before[2] < 25e6, (before, after)
 unfinished = iter(loaders[0])

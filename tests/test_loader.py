@@ -48,24 +48,35 @@ CALLS = {
     "workers": lambda ds: (ds, {"batch_size": 8, "num_workers": 2, "persistent_workers": True}),
     "single": lambda ds: (ds, {"batch_size": None}),
     "list sampler": lambda ds: (ds, {"batch_size": 2, "sampler": [5, 5, -1, 0, 9]}),
-    "random": lambda ds: (ds, {"batch_size": 8, "sampler": data.RandomSampler(ds, generator=seeded())}),
+    "random": lambda ds: (
+        ds,
+        {"batch_size": 8, "sampler": data.RandomSampler(ds, generator=seeded())},
+    ),
     "weighted": lambda ds: (
-        ds, {"batch_size": 8, "sampler": data.WeightedRandomSampler(Y, 99, generator=seeded())},
+        ds,
+        {"batch_size": 8, "sampler": data.WeightedRandomSampler(Y, 99, generator=seeded())},
     ),
     "distributed": lambda ds: (ds, {"batch_size": 4, "sampler": data.DistributedSampler(ds, 2, 1)}),
     "batch sampler": lambda ds: (ds, {"batch_sampler": [[1], [7, 3, 2], np.array([50, 0])]}),
-    "our sampler": lambda ds: (ds, {"batch_sampler": RankBatchSampler(ds, 5, shuffle=True, seed=1)}),
+    "our sampler": lambda ds: (
+        ds,
+        {"batch_sampler": RankBatchSampler(ds, 5, shuffle=True, seed=1)},
+    ),
     "batch as index": lambda ds: (ds, {"batch_size": None, "sampler": [[1, 2], [9, 4, 0]]}),
     "collate_fn": lambda ds: (ds, {"batch_size": 8, "collate_fn": summed}),
     "default_collate": lambda ds: (ds, {"batch_size": 8, "collate_fn": data.default_collate}),
     "lists": lambda ds: (ds, {"batch_size": 8, "collate_fn": collate.lists}),
     "padded": lambda ds: (ds, {"batch_size": 8, "collate_fn": collate.padded}),
-    "subset": lambda ds: (data.Subset(data.Subset(ds, range(9, 50)), [8, 2, 30, -1]), {"batch_size": 3}),
+    "subset": lambda ds: (
+        data.Subset(data.Subset(ds, range(9, 50)), [8, 2, 30, -1]),
+        {"batch_size": 3},
+    ),
     "concat": lambda ds: (
-        data.Subset(ds + data.Subset(ds, [4, 2]) + ds, range(107, 0, -3)), {"batch_size": 20},
+        data.Subset(ds + data.Subset(ds, [4, 2]) + ds, range(107, 0, -3)),
+        {"batch_size": 20},
     ),
     "mixed concat": lambda ds: (ds + data.TensorDataset(-X, Y) + Doubled(X, Y), {"batch_size": 20}),
-}  # fmt: skip
+}
 OTHERS = {
     "subclass": (Doubled(X, Y), {"batch_size": 8, "num_workers": 2}),
     "iterable": (Stream(), {"batch_size": 8, "drop_last": True}),

@@ -13,6 +13,7 @@ import pyarrow as pa
 from shardload._converter import output
 from shardload._converter.fingerprint import Fingerprint, fingerprint
 from shardload._converter.inputs import default_output, resolve
+from shardload._converter.ray_workers import RayWorkers
 from shardload._converter.tasks import Progress, carry_out
 from shardload._converter.workers import Threads, Workers
 from shardload._errors import ShardloadError, StorageError, UsageError
@@ -39,6 +40,7 @@ def convert(
     *,
     shard_size: int | str | None = None,
     force: bool = False,
+    ray: bool | str | None = None,
     progress: Progress = lambda done, total: None,
     **keywords: Any,
 ) -> Converted:
@@ -48,7 +50,8 @@ def convert(
     folder = folder_at(default_output(inputs) if out is None else out)
     try:
         form = format_of(inputs, options)
-        conversion = _Conversion(form, inputs, options, size, folder, Threads, progress)
+        workers = partial(RayWorkers, "auto" if ray is True else ray) if ray else Threads
+        conversion = _Conversion(form, inputs, options, size, folder, workers, progress)
         return conversion.run(force)
     except ShardloadError:
         raise

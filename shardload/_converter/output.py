@@ -54,22 +54,31 @@ def working_in(folder: Folder) -> Iterator[Path]:
     """A scratch folder. Before and after, whatever of ours the manifest does not list goes."""
     if isinstance(folder, LocalFolder):
         scratch = folder.path / _SCRATCH
-    else:
-        scratch = Path(tempfile.mkdtemp(prefix="shardload-"))
-    try:
         shutil.rmtree(scratch, ignore_errors=True)
         _sweep(folder)
-        scratch.mkdir()
-        yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        with suppress(OSError):  # the next conversion sweeps again
-            _sweep(folder)
+        try:
+            scratch.mkdir()
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            with suppress(OSError):  # the next conversion sweeps again
+                _sweep(folder)
+        return
+    # No lock reaches other machines, so until we have published, unlisted shards may be theirs.
+    with tempfile.TemporaryDirectory(prefix="shardload-") as name:
+        yield Path(name)
+    with suppress(OSError):
+        _sweep(folder)
 
 
 def publish(folder: Folder, manifest: Manifest) -> None:
     text = manifest.to_bytes()
     manifest_file.parse(text, "The new manifest")  # never publish what cannot be opened
+    if absent := manifest.files() - set(folder.names()):
+        raise StorageError(
+            f"{folder} lacks {listing(sorted(absent), 2)}, just written. Run one conversion at a"
+            " time, and with --ray name an output that all nodes share."
+        )
     folder.sync()
     with folder.writing(manifest_file.NAME) as file:
         file.write(text)

@@ -1,13 +1,13 @@
 """Run a plan's tasks, and its revisions, until the shards are final."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError
 from contextlib import closing
 from functools import partial
 from typing import Any, TypeAlias
 
-from shardload._converter.workers import Workers, abandoned
+from shardload._converter.workers import Workers
 from shardload._sources.protocol import Draft, Outcome, Plan, Task
+from shardload._stopping import pause
 from shardload._store.fields import Field
 from shardload._store.folder import Folder
 from shardload._store.writer import ShardWriter, Written
@@ -45,9 +45,9 @@ def _run(
     number, task = numbered
     writer = ShardWriter(folder, fields, task.split, number, shard_size)
     with closing(task.read()) as batches:
-        while not abandoned():
+        while True:
+            pause()
             try:
                 writer.add(next(batches))
             except StopIteration as end:
                 return task.split, task.work, writer.close(), end.value
-    raise CancelledError

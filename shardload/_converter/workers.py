@@ -7,12 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
 from shardload._machine import usable_cores
+from shardload._stopping import stop_with
 
 A = TypeVar("A")
 B = TypeVar("B")
 
 _MAX_THREADS = 32  # each holds a shard in memory
-_thread = threading.local()
 
 
 class Workers(Protocol):
@@ -29,9 +29,7 @@ class Threads:
     def __init__(self) -> None:
         self.count = min(usable_cores(), _MAX_THREADS)
         self.closing = threading.Event()
-        self.pool = ThreadPoolExecutor(
-            self.count, "shardload-convert", lambda: setattr(_thread, "closing", self.closing)
-        )
+        self.pool = ThreadPoolExecutor(self.count, "shardload-convert", stop_with, (self.closing,))
 
     def map(self, function: Callable[[A], B], items: Iterable[A], /) -> Iterator[B]:
         pending: deque[Future[B]] = deque()
@@ -45,8 +43,3 @@ class Threads:
     def close(self) -> None:
         self.closing.set()
         self.pool.shutdown(cancel_futures=True)
-
-
-def abandoned() -> bool:
-    """Whether the task in this thread should give up, after another's error or Ctrl-C."""
-    return hasattr(_thread, "closing") and _thread.closing.is_set()

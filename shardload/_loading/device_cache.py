@@ -9,6 +9,7 @@ from shardload._errors import UsageError
 from shardload._loading.dataset import Dataset
 from shardload._loading.samples import Values
 from shardload._loading.transfer import Transfer, side_stream
+from shardload._stopping import stop_event
 from shardload._text import show_size
 
 _AUTO_SHARE = 0.05
@@ -32,10 +33,10 @@ class DeviceCache:
     def ready(self) -> bool:
         return self.filled == len(self.dataset)
 
-    def fill(self, stop: threading.Event) -> None:
+    def fill(self) -> None:
         """Go on from where the last pass left off."""
         rows = max(1, _FILL_BYTES * len(self.dataset) // max(1, _bytes(self.dataset)))
-        while not stop.is_set():
+        while not stop_event().is_set():
             with self._filling:
                 if self.ready:
                     return

@@ -10,6 +10,8 @@ from typing import TypeVar
 import torch
 from threadpoolctl import ThreadpoolController
 
+from shardload._stopping import stop_with
+
 T = TypeVar("T")
 _NAME = "shardload-load"
 
@@ -17,41 +19,41 @@ _NAME = "shardload-load"
 def prefetched(
     next_job: Callable[[], Callable[[], T] | None],
     threads: int,
-    chores: Sequence[Callable[[threading.Event], None]] = (),
+    chores: Sequence[Callable[[], None]] = (),
 ) -> Generator[T, None, None]:
     """The jobs' results in order. `next_job` is called in the caller's thread, until it gives None.
 
-    Each chore gets a thread of its own once the first result is out, and ends when told to. A
-    failure in any thread is raised here, and closing the generator ends them all.
+    Each chore gets a thread of its own, and must end when `_stopping` says so. A failure in any
+    thread is raised here, and closing the generator ends them all.
     """
-    pool = ThreadPoolExecutor(threads, _NAME, _use_one_core, (_openmp(),))
-    background = ThreadPoolExecutor(len(chores) or 1, _NAME, _use_one_core, (_openmp(),))
+    stop = threading.Event()
+    pool = ThreadPoolExecutor(threads + len(chores), _NAME, _set_up_thread, (stop, _openmp()))
+    slots = threading.Semaphore(threads)  # a finished chore's thread must not add to them
     pending: deque[Future[T]] = deque()
-    stop, running, depth = threading.Event(), None, 1
+
+    def run(job: Callable[[], T]) -> T:
+        with slots:
+            return job()
+
+    def submit_up_to(depth: int) -> None:
+        while len(pending) < depth and (job := next_job()):
+            pending.append(pool.submit(run, job))
+
     try:
-        while True:
-            while len(pending) < depth and (job := next_job()):
-                pending.append(pool.submit(job))
-            if not pending:
-                return
+        submit_up_to(1)  # alone, to be quick and to show how large the others may be
+        running = [pool.submit(chore) for chore in chores]
+        while pending:
             result = pending.popleft().result()
-            if running is None:
-                running, depth = [background.submit(chore, stop) for chore in chores], threads + 1
             for chore in running:
                 if chore.done():
                     chore.result()
-            while len(pending) < depth - 1 and (job := next_job()):
-                pending.append(pool.submit(job))
+            submit_up_to(threads + 1)
             yield result
             del result
     finally:
         stop.set()
         # The garbage collector may close a pass from one of these threads, which cannot wait.
-        wait = not threading.current_thread().name.startswith(_NAME)
-        for executor in (pool, background):
-            executor.shutdown(wait=False, cancel_futures=True)
-        for executor in (pool, background):
-            executor.shutdown(wait)
+        pool.shutdown(not threading.current_thread().name.startswith(_NAME), cancel_futures=True)
 
 
 @cache
@@ -59,10 +61,9 @@ def _openmp() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="openmp")
 
 
-def _use_one_core(openmp: ThreadpoolController) -> None:
-    """Or each thread's torch calls would start a team as large as the machine.
-
-    OpenMP keeps this setting per thread, where `torch.set_num_threads` would reach the user's.
-    """
+def _set_up_thread(stop: threading.Event, openmp: ThreadpoolController) -> None:
+    stop_with(stop)
+    # Each thread's torch calls would otherwise start a team as large as the machine. OpenMP keeps
+    # this setting per thread, where `torch.set_num_threads` would reach the user's threads too.
     torch.get_num_threads()  # torch sets its default on a thread's first call, so that comes first
     openmp.limit(limits=1)

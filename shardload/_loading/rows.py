@@ -25,6 +25,8 @@ class Rows(Protocol):
     def read(self, indices: np.ndarray, transfer: Transfer) -> list[Values]:
         """New tensors on the transfer's device. Safe in threads."""
 
+    def ask_ahead(self, indices: np.ndarray) -> None: ...
+
     def leaves(self) -> Iterator[ShardRows | TensorRows]: ...
 
 
@@ -93,6 +95,10 @@ class ShardRows:
             return cache.read(indices, transfer)
         return self.dataset._read(indices, transfer)
 
+    def ask_ahead(self, indices: np.ndarray) -> None:
+        view = self.dataset._view
+        view.reader.ask_ahead(self.dataset._samples.fields, view.rows_of(indices))
+
     def leaves(self) -> Iterator[ShardRows]:
         yield self
 
@@ -107,6 +113,9 @@ class TensorRows:
 
     def read(self, indices: np.ndarray, transfer: Transfer) -> list[Values]:
         return [self._gather(tensor, indices, transfer) for tensor in self.tensors]
+
+    def ask_ahead(self, indices: np.ndarray) -> None:
+        """They are in memory."""
 
     def leaves(self) -> Iterator[TensorRows]:
         yield self
@@ -128,6 +137,9 @@ class SubsetRows:
 
     def read(self, indices: np.ndarray, transfer: Transfer) -> list[Values]:
         return self.inner.read(self.indices[indices], transfer)
+
+    def ask_ahead(self, indices: np.ndarray) -> None:
+        self.inner.ask_ahead(self.indices[indices])
 
     def leaves(self) -> Iterator[ShardRows | TensorRows]:
         return self.inner.leaves()
@@ -156,6 +168,10 @@ class ConcatRows:
                 chained = [sample for piece in column for sample in piece]
                 columns.append([chained[place] for place in places])
         return columns
+
+    def ask_ahead(self, indices: np.ndarray) -> None:
+        for part, start, end in zip(self.parts, self.starts, self.starts[1:], strict=False):
+            part.ask_ahead(indices[(start <= indices) & (indices < end)] - start)
 
     def leaves(self) -> Iterator[ShardRows | TensorRows]:
         return (leaf for part in self.parts for leaf in part.leaves())

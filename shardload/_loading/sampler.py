@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from shardload._errors import UsageError
-from shardload._loading.ordering import costs_for, shuffle_for
+from shardload._loading.ordering import costs_for, shuffle_for, warn_if_scattered
 from shardload._loading.ranks import Ranks, find_ranks
 from shardload._loading.rows import identity_of
 from shardload._order.cursor import Cursor
@@ -76,7 +76,7 @@ class RankBatchSampler(torch.utils.data.Sampler[list[int]]):
         self._arguments = (shuffle, weights, balance)
         self._given_ranks, self._group = (rank, world_size), group
         self._cursor = Cursor()
-        self._size = -1
+        self._size, self._begun = -1, False
         self._fit_to_dataset()
         if rank is not None and world_size is not None:
             self._ranks()
@@ -112,7 +112,7 @@ class RankBatchSampler(torch.utils.data.Sampler[list[int]]):
         for key, remedy in (
             ("order_version", "Upgrade shardload."),
             ("data", "It is from other data: open the same data set, split and subset."),
-            ("shuffle", "Use the same shuffle= and weights=."),
+            ("shuffle", "Use the same shuffle= and weights=; blocks differ for a path and a URL."),
             ("samples", "Use the same num_samples=."),
         ):
             if state[key] != fixed[key]:
@@ -128,6 +128,9 @@ class RankBatchSampler(torch.utils.data.Sampler[list[int]]):
         self._cursor.restore(epoch, position)
 
     def _begin(self, devices: int = 1) -> Pass:
+        if not self._begun:
+            self._begun = True
+            warn_if_scattered(self.dataset, self._arguments[0])
         ticket, cursor = self._cursor.begin(), self._cursor
         schedule = self._schedule(cursor.epoch, cursor.position, devices)
         return Pass(self._current_seed(), cursor.epoch, schedule, ticket)
@@ -147,8 +150,11 @@ class RankBatchSampler(torch.utils.data.Sampler[list[int]]):
     def _schedule(self, epoch: int, position: int, devices: int = 1) -> Schedule:
         division = self._division()
         division = replace(division, start=position, spread=division.ranks * devices > 1)
-        order = self._shuffle.order(derive("order", self._current_seed(), epoch))
-        return Schedule(order, division, self._ranks().rank, devices, self._costs)
+        key, shuffle = derive("order", self._current_seed(), epoch), self._shuffle
+        rank = self._ranks().rank
+        return Schedule(
+            shuffle.order(key), division, rank, devices, self._costs, shuffle.ahead(key)
+        )
 
     def _division(self) -> Division:
         self._fit_to_dataset()

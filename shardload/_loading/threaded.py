@@ -24,6 +24,7 @@ from shardload._loading.transfer import (
 )
 from shardload._order.division import cut_evenly
 from shardload._order.schedule import Run, Schedule
+from shardload._order.shuffles import Order
 from shardload.transforms._base import Draws
 from shardload.transforms._pipeline import Pipeline
 
@@ -37,13 +38,15 @@ Step = list[tuple[Any, ...]]
 
 
 class Runs(Protocol):
+    ahead: Order | None
+
     def next(self, steps: int) -> Callable[[], Run] | None:
         """Claim up to this many steps. The function is called in a thread."""
 
 
 class ScheduledRuns:
     def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.step = schedule, 0
+        self.schedule, self.step, self.ahead = schedule, 0, schedule.ahead
 
     def next(self, steps: int) -> Callable[[], Run] | None:
         first, self.step = self.step, min(self.step + steps, self.schedule.steps)
@@ -52,6 +55,8 @@ class ScheduledRuns:
 
 class SampledRuns:
     """From the user's sampler, which may be endless, and is only touched by the user's thread."""
+
+    ahead: Order | None = None
 
     def __init__(self, batches: Iterable[Any], length: int, devices: int) -> None:
         self.batches, self.length, self.devices, self.position = iter(batches), length, devices, 0
@@ -78,7 +83,6 @@ class _Ready:
     steps: list[Step]
     draws: list[list[Draws]] | None  # by step and part, if transforms are left to do
     columns: list[list[Values]]  # by device, before they were cut
-    step_bytes: float
 
 
 @dataclass
@@ -95,6 +99,7 @@ class ThreadedReader:
     def __post_init__(self) -> None:
         leaves = list(self.rows.leaves())
         self.shards = [leaf for leaf in leaves if isinstance(leaf, ShardRows)]
+        self.readers = {leaf.dataset._view.reader for leaf in self.shards}
         self.tensors = [t for leaf in leaves if isinstance(leaf, TensorRows) for t in leaf.tensors]
         self.gpus = list(dict.fromkeys(device for device in self.devices if device.type == "cuda"))
         for gpu in self.gpus:
@@ -105,8 +110,8 @@ class ThreadedReader:
         self.step_bytes = 0.0  # learnt from the runs, since transforms and decoding change it
 
     def steps(self, runs: Runs, key: int, threads: int) -> Generator[Step, None, None]:
-        for leaf in self.shards:
-            leaf.dataset._view.reader.check_files()
+        for reader in self.readers:
+            reader.check_files()
         for device in {tensor.device for tensor in self.tensors if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # the side stream will read them
         cached = bool(self.caches) and all(cache.ready for cache in self.caches)
@@ -117,9 +122,10 @@ class ThreadedReader:
             fit = int(self._run_bytes() // self.step_bytes) if self.step_bytes else 1
             wanted = max(1, fit if cached else min(fit, 4 * wanted))
             run = runs.next(wanted)
-            return partial(self._prepare, run, key) if run else None
+            return partial(self._prepare, run, None if cached else runs.ahead, key) if run else None
 
-        chores = [cache.fill for cache in self.caches if not cache.ready]
+        chores = [] if cached else [chore for reader in self.readers for chore in reader.chores()]
+        chores += [cache.fill for cache in self.caches if not cache.ready]
         with closing(
             prefetched(next_job, min(threads, 2) if cached else threads, chores)
         ) as results:
@@ -133,8 +139,10 @@ class ThreadedReader:
             return torch.cuda.get_device_properties(self.gpus[0]).total_memory * _CACHED_RUN_SHARE
         return _GPU_RUN_BYTES
 
-    def _prepare(self, find_run: Callable[[], Run], key: int) -> _Ready:
+    def _prepare(self, find_run: Callable[[], Run], ahead: Order | None, key: int) -> _Ready:
         run = find_run()
+        if ahead and any(reader.wants_notice for reader in self.readers):
+            self.rows.ask_ahead(ahead(run.positions))
         count = len(run.sizes)
         steps: list[Step] = [[] for _ in range(count)]
         draws: list[list[Draws]] = [[] for _ in range(count)]
@@ -161,11 +169,10 @@ class ThreadedReader:
                         draws[step].append(
                             Draws(key, positions[start : (start := start + samples)])
                         )
-        return _Ready(steps, draws if self.pipeline.has_rest else None, everything, size / count)
+        self.step_bytes = max(size / count, 0.9 * self.step_bytes)  # photos differ, so lean large
+        return _Ready(steps, draws if self.pipeline.has_rest else None, everything)
 
     def _handed_over(self, ready: _Ready) -> Iterator[Step]:
-        # Photos differ, so lean towards the larger runs that were seen.
-        self.step_bytes = max(ready.step_bytes, 0.9 * self.step_bytes)
         streams: list[int] = []
         for number, step in enumerate(ready.steps):
             if self.gpus and streams != (streams := current_streams(self.gpus)):

@@ -30,6 +30,7 @@ class Schedule:
     rank: int
     devices: int = 1
     costs: Costs | None = None
+    ahead: Order | None = None
 
     @property
     def steps(self) -> int:

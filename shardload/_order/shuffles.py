@@ -1,9 +1,10 @@
 """The orders of an epoch. Each maps positions in the epoch to indices into the data set."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import xxhash
@@ -14,24 +15,39 @@ ORDER_VERSION = 1
 Order: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 
-class Shuffle(Protocol):
+class Shuffle(ABC):
+    @abstractmethod
     def describe(self) -> str:
         """Equal descriptions give equal orders."""
 
+    @abstractmethod
     def order(self, key: int) -> Order: ...
+
+    def ahead(self, key: int) -> Order | None:
+        """From the positions being read to indices that are worth fetching now for later."""
+        return None
 
 
 @dataclass(frozen=True)
-class InOrder:
+class InOrder(Shuffle):
+    size: int
+    shard_rows: int | None = None  # of remote data
+
     def describe(self) -> str:
         return "none"
 
     def order(self, key: int) -> Order:
         return lambda positions: positions
 
+    def ahead(self, key: int) -> Order | None:
+        if not self.shard_rows:
+            return None
+        distances = np.array([1, 2]) * self.shard_rows
+        return lambda positions: np.minimum(positions[-1] + distances, self.size - 1)
+
 
 @dataclass(frozen=True)
-class FullShuffle:
+class FullShuffle(Shuffle):
     size: int
 
     def describe(self) -> str:
@@ -41,7 +57,7 @@ class FullShuffle:
         return Permutation(self.size, key)
 
 
-class WeightedDraws:
+class WeightedDraws(Shuffle):
     """With replacement. Sums are float64, so there is no limit of 2^24 samples."""
 
     def __init__(self, weights: np.ndarray) -> None:
@@ -58,7 +74,7 @@ class WeightedDraws:
 
 
 @dataclass(frozen=True)
-class Repeated:
+class Repeated(Shuffle):
     """For epochs longer than the data set: one whole shuffle after another."""
 
     shuffle: Shuffle

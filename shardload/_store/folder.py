@@ -6,16 +6,15 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
-from filelock import FileLock, Timeout
-
 from shardload._errors import StorageError
 from shardload._store import manifest
+from shardload._store.locks import exclusive
 from shardload._store.manifest import Manifest
-from shardload._text import show_size
+from shardload._text import parse_size, show_size
 
 LOCK = ".shardload-lock"
 TEMPORARY = ".shardload-tmp-"
@@ -48,8 +47,18 @@ def is_url(location: object) -> bool:
     return isinstance(location, str) and bool(re.match(r"[a-zA-Z][\w+.-]+(://|::)", location))
 
 
-def folder_at(location: str | os.PathLike[str]) -> Folder:
-    return LocalFolder(Path(location).expanduser())
+def folder_at(
+    location: str | os.PathLike[str],
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_limit: int | str | None = None,
+) -> Folder:
+    """The cache serves a URL only, so that one script can take a path or a URL."""
+    limit = None if cache_limit is None else parse_size(cache_limit, "cache_limit")
+    if not is_url(location):
+        return LocalFolder(Path(location).expanduser())
+    from shardload._store.remote import RemoteFolder  # fsspec is slow to import
+
+    return RemoteFolder(str(location), None if cache_dir is None else Path(cache_dir), limit)
 
 
 def read_manifest(folder: Folder) -> Manifest:
@@ -127,27 +136,3 @@ class LocalFolder:
             if not existed:
                 with suppress(OSError):  # succeeds only if nothing was made
                     self.path.rmdir()
-
-
-@contextmanager
-def exclusive(path: Path) -> Iterator[None]:
-    """Hold a lock that ends with its process, and leave no lock file behind."""
-    with ExitStack() as held:
-        while not _acquire(path, held):
-            held.close()
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                path.unlink()
-
-
-def _acquire(path: Path, held: ExitStack) -> bool:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        # Each holder removes the file, so prove that the one we lock is still the one in place.
-        pinned = held.enter_context(path.open("ab"))
-        held.enter_context(FileLock(path, timeout=1))
-        return os.path.samestat(os.fstat(pinned.fileno()), os.stat(path))
-    except (Timeout, FileNotFoundError):
-        return False

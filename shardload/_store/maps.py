@@ -1,9 +1,8 @@
-"""The maps of a split's local shards, opened once and checked again before they are read."""
+"""The maps of a split's shards, opened once and checked again before they are read."""
 
 import os
 import threading
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -17,8 +16,13 @@ _SEALS_PER_WRITE = 256  # 16 bytes each, and the smallest pipe holds 4,096
 class Maps:
     """Some of a split's shards, mapped. A map stays for as long as this object does."""
 
-    def __init__(self, folder: Path, shards: Sequence[Shard], fields: Sequence[Field]) -> None:
-        self.folder, self.shards, self.fields = folder, shards, fields
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        fields: Sequence[Field],
+        map_shard: Callable[[Shard], MappedShard],
+    ) -> None:
+        self.shards, self._map_shard = shards, map_shard
         self.mapped: dict[int, MappedShard] = {}
         #: For each dense field, where in memory each mapped shard's rows start.
         self.addresses = {f.name: np.zeros(len(shards), np.int64) for f in fields if f.dense}
@@ -27,17 +31,14 @@ class Maps:
     def open(self, numbers: Sequence[int]) -> None:
         for number in numbers:
             if number not in self.mapped:
-                with self._lock:
-                    if number not in self.mapped:
-                        self._map(number)
+                self._add(number, self._map_shard(self.shards[number]))
 
     def check_files(self, numbers: Sequence[int]) -> None:
-        """Raise if a file is gone or no longer its shard."""
+        """Raise if a mapped file is gone or no longer its shard."""
         for number in numbers:
-            shard, mapped = self.shards[number], self.mapped.get(number)
-            stamp = checked_stamp(f"{self.folder}/{shard.file}", shard)
-            if mapped and stamp != mapped.stamp:
-                mapped.stamp = MappedShard(self.folder / shard.file, shard, self.fields).stamp
+            shard, mapped = self.shards[number], self.mapped[number]
+            if checked_stamp(mapped.path, shard) != mapped.stamp:
+                mapped.stamp = self._map_shard(shard).stamp
 
     def check_seals(self, numbers: Sequence[int]) -> None:
         """Raise if a mapped file was cut or rewritten in place, which could end in SIGBUS.
@@ -49,8 +50,8 @@ class Maps:
         if not hasattr(os, "writev") or self._sealed(numbers):
             return
         number = next((number for number in numbers if not self._sealed([number])), numbers[0])
-        self.check_files([number])
-        path = self.folder / self.shards[number].file
+        path = self.mapped[number].path
+        checked_stamp(path, self.shards[number])
         raise StorageError(f"Shard {path} was overwritten while it was in use. {REMEDY}")
 
     def _sealed(self, numbers: Sequence[int]) -> bool:
@@ -70,10 +71,11 @@ class Maps:
             os.close(inlet)
         return True
 
-    def _map(self, number: int) -> None:
-        shard = self.shards[number]
-        mapped = MappedShard(self.folder / shard.file, shard, self.fields)
-        for name, column in mapped.columns.items():
-            if isinstance(column, np.ndarray):
-                self.addresses[name][number] = column.ctypes.data
-        self.mapped[number] = mapped
+    def _add(self, number: int, mapped: MappedShard) -> None:
+        with self._lock:
+            if number in self.mapped:  # another thread came first, and may be reading its map
+                return
+            for name, column in mapped.columns.items():
+                if isinstance(column, np.ndarray):
+                    self.addresses[name][number] = column.ctypes.data
+            self.mapped[number] = mapped

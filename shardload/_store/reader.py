@@ -4,35 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from types import SimpleNamespace
-from typing import TypeAlias
 
 import numpy as np
 
 from shardload._errors import StorageError
-from shardload._store.fields import Batch, Field, Ragged, as_bytes, offsets_of
+from shardload._machine import usable_memory
+from shardload._store.copying import (
+    Allocate,
+    Take,
+    copy_rows,
+    joined,
+    numpy_take,
+    row_addresses,
+    row_views,
+)
+from shardload._store.fields import Batch, Field, as_bytes, offsets_of
 from shardload._store.folder import Folder, LocalFolder, read_manifest
 from shardload._store.manifest import Manifest
 from shardload._store.maps import Maps
-from shardload._store.shard import REMEDY
-
-#: `take(table, index, out)` does `out[:] = table[index]` on 2-D uint8 arrays.
-Take: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
-Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+from shardload._store.paging import Pager, ask_for
+from shardload._store.shard import MappedShard
 
 MAP_AT_OPEN = 2048  # shards; with more, each is mapped when it is first read
 MAX_MAPS = 16_384  # Linux gives a process 65,530
 
 
-def numpy_take(table: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
-    out[:] = table[index]
-
-
 def open_split(folder: Folder, split: str | None = None) -> SplitReader:
     """The split as it is now. Once mapped, it outlasts a new conversion of the folder."""
+    kind: Callable[..., SplitReader] = SplitReader
+    if not isinstance(folder, LocalFolder):
+        from shardload._store.remote_reader import RemoteReader as kind
     while True:
         manifest = read_manifest(folder)
-        reader = SplitReader(folder, manifest, manifest.choose_split(split, folder))
+        reader = kind(folder, manifest, manifest.choose_split(split, folder))
         try:
             reader.map_if_few()
         except StorageError:
@@ -50,6 +54,7 @@ class SplitReader:
         self.schema, self.split = manifest.schema, manifest.splits[split]
         self.starts = offsets_of([shard.rows for shard in self.split.shards])
         self._maps = self._new_maps()
+        self._reads, self._reads_ahead = Pager(), Pager()
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -63,33 +68,45 @@ class SplitReader:
     ) -> Batch:
         """These rows in this order, in new arrays. `rows` is int64, and within the split."""
         dense = {f.name: allocate((len(rows), *f.shape), f.dtype) for f in fields if f.dense}
-        ragged: dict[str, list[np.ndarray]] = {f.name: [] for f in fields if not f.dense}
-        homes = self.homes(rows)
-        within = rows - self.starts[homes]
-        order = []
-        for maps, some in self._mapped_groups(homes):
-            order.append(some)
-            for field in fields:
-                if not field.dense:
-                    ragged[field.name] += _slices(maps, field, homes[some], within[some])
-                    continue
-                out = as_bytes(dense[field.name]).reshape(len(rows), field.item_bytes)
-                if isinstance(some, slice):
-                    _gather(maps, field, homes, within, out, take)
-                else:
-                    part = np.empty((len(some), field.item_bytes), np.uint8)
-                    _gather(maps, field, homes[some], within[some], part, take)
-                    out[some] = part
-        batch: Batch = {}
-        for field in fields:
-            if field.dense:
-                batch[field.name] = dense[field.name]
-                continue
-            slices = ragged[field.name]
-            if order and not isinstance(order[0], slice):
-                slices = [slices[i] for i in np.argsort(np.concatenate(order))]  # type: ignore[arg-type]
-            batch[field.name] = _joined(slices, field, allocate)
-        return batch
+        ragged = {f.name: np.empty(len(rows), object) for f in fields if not f.dense}
+        with self._reads.watching():
+            for maps, places, homes, within in self._located(rows):
+                if self._reads.cold:
+                    _ask_for_rows(maps, fields, homes, within)
+                for field in fields:
+                    if not field.dense:
+                        views = row_views(maps, field, homes, within)
+                        ragged[field.name][places] = np.fromiter(views, object, len(views))
+                        continue
+                    out = as_bytes(dense[field.name]).reshape(len(rows), field.item_bytes)
+                    part = out[places]  # a view if that is all of them, else a copy
+                    copy_rows(maps, row_addresses(maps, field, homes, within), part, take)
+                    if not isinstance(places, slice):
+                        out[places] = part
+            return {
+                f.name: dense[f.name] if f.dense else joined(list(ragged[f.name]), f, allocate)
+                for f in fields
+            }
+
+    @property
+    def room(self) -> int:
+        """How many bytes can stay at hand."""
+        return usable_memory()
+
+    @property
+    def wants_notice(self) -> bool:
+        """Whether `ask_ahead` is worth its cost now."""
+        return self._reads.cold or self._reads_ahead.cold
+
+    def ask_ahead(self, fields: Sequence[Field], rows: np.ndarray) -> None:
+        """Start bringing in rows that will be read soon."""
+        with self._reads_ahead.watching():
+            for maps, _, homes, within in self._located(rows):
+                _ask_for_rows(maps, fields, homes, within)
+
+    def chores(self) -> list[Callable[[], None]]:
+        """What should run beside a pass, each in a thread, until it is stopped."""
+        return []
 
     def scan(self, fields: Sequence[Field], rows: np.ndarray | None = None) -> Iterator[Batch]:
         """These rows, or all, in order and a few megabytes at a time."""
@@ -128,7 +145,17 @@ class SplitReader:
 
     def _new_maps(self) -> Maps:
         assert isinstance(self.folder, LocalFolder)
-        return Maps(self.folder.path, self.split.shards, self.schema.fields)
+        path, fields = self.folder.path, self.schema.fields
+        return Maps(self.split.shards, fields, lambda s: MappedShard(path / s.file, s, fields))
+
+    def _located(
+        self, rows: np.ndarray
+    ) -> Iterator[tuple[Maps, slice | np.ndarray, np.ndarray, np.ndarray]]:
+        """Groups of the rows: their maps, places in `rows`, shards, and rows within those."""
+        homes = self.homes(rows)
+        within = rows - self.starts[homes]
+        for maps, places in self._mapped_groups(homes):
+            yield maps, places, homes[places], within[places]
 
     def _mapped_groups(self, homes: np.ndarray) -> Iterator[tuple[Maps, slice | np.ndarray]]:
         """Checked maps, each with the places in `homes` that it serves."""
@@ -163,51 +190,12 @@ def distinct(numbers: np.ndarray, bound: int) -> list[int]:
     return np.flatnonzero(seen).tolist()
 
 
-def _gather(
-    maps: Maps, field: Field, homes: np.ndarray, within: np.ndarray, out: np.ndarray, take: Take
+def _ask_for_rows(
+    maps: Maps, fields: Sequence[Field], homes: np.ndarray, within: np.ndarray
 ) -> None:
-    """Copy rows from any number of shards, in order, with one call.
-
-    The maps all lie in one address space, so we view that as a table in which a row starts at
-    every byte, and index it by address. Only rows inside the maps are ever touched.
-    """
-    addresses = maps.addresses[field.name][homes] + within * field.item_bytes
-    lowest = int(addresses.min())
-    span = int(addresses.max()) - lowest + 1
-    if span * field.item_bytes >= 1 << 62:  # more elements than an array can count
-        half = len(homes) // 2
-        for part in (slice(half), slice(half, None)):
-            _gather(maps, field, homes[part], within[part], out[part], take)
-        return
-    memory = {
-        "version": 3,
-        "typestr": "|u1",
-        "data": (lowest, False),  # never written to, but torch warns of read-only arrays
-        "shape": (span, field.item_bytes),
-        "strides": (1, 1),
-    }
-    addresses -= lowest
-    take(np.asarray(SimpleNamespace(__array_interface__=memory, maps=maps)), addresses, out)
-
-
-def _slices(maps: Maps, field: Field, homes: np.ndarray, within: np.ndarray) -> list[np.ndarray]:
-    slices = []
-    for home, row in zip(homes.tolist(), within.tolist(), strict=True):
-        column = maps.mapped[home].columns[field.name]
-        assert isinstance(column, Ragged)
-        start, stop = column.offsets[row : row + 2].tolist()
-        if not 0 <= start <= stop <= len(column.values):
-            raise StorageError(
-                f"Shard {maps.folder / maps.shards[home].file} is damaged: row {row} of field"
-                f" {field.name!r} lies outside the file. {REMEDY}"
-            )
-        slices.append(column.values[start:stop])
-    return slices
-
-
-def _joined(slices: list[np.ndarray], field: Field, allocate: Allocate) -> Ragged:
-    offsets = offsets_of([len(part) for part in slices])
-    values = allocate((int(offsets[-1]), *field.shape), field.dtype)
-    if slices:
-        np.concatenate(slices, out=values)
-    return Ragged(values, offsets)
+    for field in fields:
+        if field.dense:
+            ask_for(row_addresses(maps, field, homes, within), field.item_bytes)
+        elif views := [view for view in row_views(maps, field, homes, within) if view.size]:
+            starts, lengths = np.array([(view.ctypes.data, view.nbytes) for view in views]).T
+            ask_for(starts, lengths)

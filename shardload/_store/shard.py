@@ -55,7 +55,7 @@ class MappedShard:
     """
 
     def __init__(self, path: Path, shard: Shard, fields: Sequence[Field]) -> None:
-        self.stamp = checked_stamp(path, shard)
+        self.path, self.stamp = str(path), checked_stamp(path, shard)
         try:
             with pa.memory_map(os.fsencode(path)) as file:
                 whole = file.read_buffer()

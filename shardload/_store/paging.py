@@ -1,0 +1,65 @@
+"""Asking the kernel for cold pages before they are touched.
+
+A fault on a cold map stops its thread and reads far around the row. Asking first for exactly the
+pages of a whole run keeps the disk's queue full, and reads nothing else.
+"""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+_QUIET_READS = 16  # this many in a row without the disk, and asking stops
+_MOST_BYTES = 1 << 20  # per request: Linux cuts one down to the disk's largest transfer
+
+if sys.platform == "linux":
+    import resource
+
+    _madvise = ctypes.CDLL(None).madvise  # unlike `mmap.madvise`, this releases the GIL
+    _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+    def _disk_use() -> int:
+        usage = resource.getrusage(resource.RUSAGE_THREAD)
+        return usage.ru_majflt + usage.ru_inblock
+
+    def _ask(address: int, length: int) -> None:
+        _madvise(address, length, mmap.MADV_WILLNEED)
+
+else:  # elsewhere the system's own read-ahead has to do
+
+    def _disk_use() -> int:
+        return 0
+
+    def _ask(address: int, length: int) -> None:
+        return None
+
+
+class Pager:
+    """Asking costs a system call per row, so it is done only while reads reach the disk."""
+
+    def __init__(self) -> None:
+        self._quiet = _QUIET_READS - 1  # the first read finds out
+
+    @property
+    def cold(self) -> bool:
+        return self._quiet < _QUIET_READS
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        before = _disk_use()
+        yield
+        self._quiet = self._quiet + 1 if _disk_use() == before else 0
+
+
+def ask_for(starts: np.ndarray, lengths: np.ndarray | int) -> None:
+    """Start reading these ranges of memory, which do not overlap unless they are the same."""
+    order = np.argsort(starts)
+    ends, starts = (starts + lengths)[order], starts[order] & -mmap.PAGESIZE
+    apart = np.flatnonzero(starts[1:] > ends[:-1] + mmap.PAGESIZE)
+    firsts, lasts = starts[np.append(0, apart + 1)], ends[np.append(apart, -1)]
+    for start, end in zip(firsts.tolist(), lasts.tolist(), strict=True):
+        for address in range(start, end, _MOST_BYTES):
+            _ask(address, min(_MOST_BYTES, end - address))
