@@ -48,16 +48,62 @@ def command(
     ] = None,
     no_target: Annotated[bool, _option("--no-target", None, "Tables: there is no target.")] = False,
     drop: Annotated[
-        list[str] | None, _option("--drop", "NAME|INDEX", "Tables: leave a column out; repeatable.")
+        list[str] | None,
+        _option("--drop", "NAME|INDEX", "Leave a column or array out; repeatable."),
     ] = None,
     type: Annotated[
-        list[str] | None, _option("--type", "NAME=TYPE", "Tables: a column's type; repeatable.")
+        list[str] | None,
+        _option(
+            "--type",
+            "NAME=TYPE",
+            "Tables: number, category, text, date, bool, index or a NumPy type; repeatable.",
+        ),
     ] = None,
     dtype: Annotated[
         str | None, _option("--dtype", "TYPE", "Tables: the type of x. Default: float32.")
     ] = None,
     shape: Annotated[
         str | None, _option("--shape", "A,B", "Tables: reshape each row of x, as in 46,60.")
+    ] = None,
+    like: Annotated[
+        str | None,
+        _option("--like", "SHARDS", "Tables: reuse another data set's columns, types and codes."),
+    ] = None,
+    drop_unlabelled: Annotated[
+        bool, _option("--drop-unlabelled", None, "Tables: leave out rows without a target.")
+    ] = False,
+    missing: Annotated[
+        list[str] | None,
+        _option("--missing", "TEXT", "Tables: what marks a missing value; repeatable."),
+    ] = None,
+    decimal: Annotated[str | None, _option("--decimal", ".|,", "Tables: the decimal mark.")] = None,
+    date_order: Annotated[
+        str | None, _option("--date-order", "dmy|mdy", "Tables: how to read 01/02/2024.")
+    ] = None,
+    encoding: Annotated[
+        str | None, _option("--encoding", "NAME", "CSV: the encoding, such as cp1251.")
+    ] = None,
+    delimiter: Annotated[
+        str | None, _option("--delimiter", "CHAR", "CSV: a sign, tab, space or none.")
+    ] = None,
+    quote: Annotated[str | None, _option("--quote", "CHAR", "CSV: the quote, or none.")] = None,
+    escape: Annotated[
+        str | None, _option("--escape", "CHAR", "CSV: what escapes a quote, or none.")
+    ] = None,
+    comment: Annotated[
+        str | None, _option("--comment", "CHAR", "CSV: what starts a comment line, or none.")
+    ] = None,
+    header: Annotated[
+        bool | None, _option("--header/--no-header", None, "CSV: whether a row names the columns.")
+    ] = None,
+    header_rows: Annotated[
+        int | None, _option("--header-rows", "N", "CSV: rows that are joined into names.")
+    ] = None,
+    skip_rows: Annotated[
+        int | None, _option("--skip-rows", "N", "CSV: lines above the table.")
+    ] = None,
+    skip_footer: Annotated[
+        int | None, _option("--skip-footer", "N", "CSV: filled lines below the table.")
     ] = None,
     resize: Annotated[
         str | None, _option("--resize", "SIZE|H,W", "Image folders: store pixels of one size.")

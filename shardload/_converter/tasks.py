@@ -31,7 +31,9 @@ def carry_out(
                 splits.setdefault(split, Written()).extend(written)
                 rows = sum(shard.rows for shard in written.shards)
                 outcomes.append(
-                    Outcome(split, rows, finding, Draft(folder, fields, written.shards))
+                    Outcome(
+                        split, rows, plan.absorb(finding), Draft(folder, fields, written.shards)
+                    )
                 )
                 progress(done := done + work, plan.work)
         if plan.revise is None:

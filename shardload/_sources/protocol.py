@@ -87,6 +87,8 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     revise: Callable[[list[Outcome]], Plan] | None = None
+    #: Given each task's finding, in order and at once. `Outcome.finding` keeps what it returns.
+    absorb: Callable[[Any], Any] = lambda finding: finding
 
 
 class Format(Protocol):

@@ -1,0 +1,82 @@
+"""CSV and its kin: tables of delimited text, read as people save them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from shardload._errors import UsageError
+from shardload._sources import table
+from shardload._sources.delimited.layout import examine
+from shardload._sources.delimited.pieces import Cutter
+from shardload._sources.delimited.stream import Text
+from shardload._sources.options import Options, count
+from shardload._sources.protocol import Input, Job, Plan
+from shardload._sources.table import planner
+from shardload._sources.table.wishes import like_files, like_schema
+
+NAME = "a text table"
+OPTIONS = table.OPTIONS | {"encoding", "delimiter", "quote", "escape", "comment"}
+OPTIONS |= {"header", "header_rows", "skip_rows", "skip_footer"}
+_SAMPLE_BYTES, _SAMPLED_FILES = 1 << 18, 4
+#: Parsing takes some 20 times a piece's size. Text columns cost a few calls each, so take more.
+_PIECE_BYTES = {"numbers": 1 << 19, "mixed": 1 << 21}
+
+
+def recognises(source: Input, options: Options) -> bool:
+    if source.path.is_dir():
+        if found := next(source.path.glob("*.[ct]sv*"), None):
+            pattern = str(source.path / f"*{''.join(found.suffixes[-2:])}")
+            raise UsageError(f"{source.path} is a folder. Name its tables, as in {pattern!r}.")
+        return False
+    text = Text(source.path, options.encoding)
+    controls = sum(byte < 9 or 13 < byte < 26 for byte in text.start.replace(b"\x01", b""))
+    return bool(text.encoding) or controls <= 2 + len(text.start) // 20
+
+
+def files(inputs: Sequence[Input], options: Options) -> Iterable[Path]:
+    return [*(source.path for source in inputs), *like_files(options)]
+
+
+def plan(job: Job) -> Plan:
+    options, footer = job.options, count(job.options.skip_footer, "--skip-footer")
+    layouts = [examine(Text(source.path, options.encoding), options) for source in job.inputs]
+    names, positions = planner.united([(layout.text.path, layout.names) for layout in layouts])
+    cutters = [Cutter(*pair, footer) for pair in zip(layouts, positions, strict=True)]
+    samples = [rows for cutter in cutters[:_SAMPLED_FILES] for rows in cutter.sample(_SAMPLE_BYTES)]
+    if len(cutters) <= _SAMPLED_FILES and not samples:
+        raise UsageError(
+            f"{job.inputs[0].path} has a header but no rows. Check that it is complete, or pass"
+            " --no-header if that line is a row."
+        )
+
+    def parts(row_bytes: float, mixed: bool) -> Iterator[planner.Part]:
+        size, rows = _PIECE_BYTES["mixed" if mixed else "numbers"], int(job.shard_size / row_bytes)
+        for source, cutter in zip(job.inputs, cutters, strict=True):
+            yield from cutter.parts(source.split or "train", size, rows, job.scratch)
+
+    def remarks() -> tuple[list[str], list[str]]:
+        ways: dict[str, list[Path]] = {}
+        for layout in layouts:
+            ways.setdefault(", ".join([layout.text.describe(), *layout.said]), []).append(
+                layout.text.path
+            )
+        notes = [
+            f"Read {first.name}{f' and {len(more):,} more' if more else ''} as {way}."
+            for way, (first, *more) in ways.items()
+        ]
+        footers = [cutter.footer for cutter in cutters if cutter.footer]
+        warnings = [warning for layout in layouts for warning in layout.warnings]
+        if footer is None:
+            return notes[:10], warnings[:10] + footers[:10]
+        return notes[:10] + footers[:10], warnings[:10]
+
+    found = planner.Table(
+        names,
+        [(layout.text.path, own) for layout, own in zip(layouts, positions, strict=True)],
+        samples,
+        parts,
+        sum(layout.text.size() for layout in layouts),
+        remarks,
+        indices={names.index(layout.names[0]) for layout in layouts if layout.has_index},
+        delimiter=layouts[0].shape.dialect.delimiter.decode(),
+    )
+    return planner.plan(found, options, like_schema(options))

@@ -1,0 +1,185 @@
+"""Cut a file at the ends of records into pieces, and the pieces into tasks.
+
+One thread reads ahead to cut, which is far quicker than parsing. That way each task knows its line
+numbers, no cut falls inside quotes, and a task yields about one full shard.
+"""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from shardload._errors import UsageError
+from shardload._sources.delimited.layout import MAX_LINE_BYTES, Layout, Shape, kind_of, too_long
+from shardload._sources.delimited.rows import Rows
+from shardload._sources.delimited.scan import (
+    Records,
+    count_lines,
+    find_quoted,
+    last_record_end,
+    scan,
+)
+from shardload._sources.table.planner import Part
+from shardload._sources.table.tally import shown
+from shardload._text import plural
+
+_TAIL_BYTES = 1 << 16  # the last piece has at least this much, so that it holds the whole footer
+_MOST_FOOTER_LINES = 20
+_TOTAL = re.compile(r"(?i)(grand |sub-?)?totals?:?|(sum|summe|gesamt|average|mean):?")
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: bytes
+    line: int
+    lines: int
+    offset: int | None  # in the file, if it holds these very bytes
+
+
+class Cutter:
+    def __init__(self, layout: Layout, positions: np.ndarray, skip_footer: int | None) -> None:
+        self.layout, self.positions, self.skip_footer = layout, positions, skip_footer
+        self.footer: str | None = None  # what to tell of it, once the end has been reached
+
+    def sample(self, size: int) -> list[Rows]:
+        with closing(self.pieces(size)) as pieces:
+            piece = next(pieces, None)
+        return [Rows(piece.text, piece.line, self.layout.shape, self.positions)] if piece else []
+
+    def parts(self, split: str, size: int, rows: int, scratch: Path) -> Iterator[Part]:
+        """Parts of at most `rows` rows, or one piece. Text that had to be decoded waits on disk."""
+        shape, consumed = self.layout.shape, 0
+        pieces = self.pieces(size)
+        piece = next(pieces, None)
+        if piece is None:
+            yield split, tuple, 0
+        while piece is not None:
+            spans, lines, offset, path = [], 0, piece.offset, shape.path
+            with ExitStack() as stack:
+                if offset is None:
+                    spool = stack.enter_context(
+                        tempfile.NamedTemporaryFile(dir=scratch, delete=False)
+                    )
+                    path = Path(spool.name)
+                while piece and (piece.offset is None) == (offset is None):
+                    if spans and (lines + piece.lines > rows or len(spans) * size > 1 << 28):
+                        break
+                    if offset is None:
+                        spool.write(piece.text)
+                    spans.append((len(piece.text), piece.line))
+                    lines, piece = lines + piece.lines, next(pieces, None)
+            work, consumed = self.layout.text.consumed - consumed, self.layout.text.consumed
+            yield split, partial(_read, path.absolute(), offset, spans, shape, self.positions), work
+
+    def pieces(self, size: int) -> Iterator[Piece]:
+        layout, held = self.layout, bytearray()
+        text, dialect, offset, line = layout.text, layout.shape.dialect, layout.offset, layout.line
+        reach, skip = size, layout.offset
+        tail = _TAIL_BYTES + 1000 * (self.skip_footer or 0)
+        with closing(iter(text)) as blocks:
+            for block in chain(blocks, [None]):
+                if block is not None:
+                    held += memoryview(block)[skip:]
+                    skip = max(0, skip - len(block))
+                while len(held) > reach + tail:
+                    window = bytes(memoryview(held)[:reach])
+                    if end := last_record_end(window, dialect):
+                        lines = count_lines(window := window[:end])
+                        yield Piece(window, line, lines, offset if text.verbatim else None)
+                        del held[:end]
+                        offset, line, reach = offset + end, line + lines, size
+                    elif reach >= MAX_LINE_BYTES:
+                        raise too_long(text.path, line)
+                    else:
+                        reach = min(2 * reach, MAX_LINE_BYTES)
+        if last := self._without_footer(bytes(held), line):
+            yield Piece(last, line, count_lines(last), offset if text.verbatim else None)
+
+    def _without_footer(self, text: bytes, line: int) -> bytes:
+        shape = self.layout.shape
+        if (unclosed := find_quoted(text, shape.dialect).unclosed) is not None:
+            raise UsageError(
+                f"{shape.path}, line {line + count_lines(text[:unclosed])}: a quote is never closed."
+                " Check that the file is complete, or pass --quote none if quotes are plain text."
+            )
+        records = scan(text.rstrip(b"\x1a"), shape.dialect)  # DOS ends a file with Ctrl-Z
+        filled = np.flatnonzero(records.used()).tolist()
+        if self.skip_footer is None:
+            count = self._footer_rows(records, filled, text.endswith((b"\n", b"\r")))
+        elif (count := self.skip_footer) > len(filled) and line > self.layout.line:
+            raise UsageError(
+                f"--skip-footer reaches too far into {shape.path}. Cut the file instead."
+            )
+        if footer := filled[-count:] if count else []:
+            first = line + count_lines(text[: records.offsets[footer[0]]])
+            self.footer = (
+                f"Skipped {plural(len(footer), 'line')} at the end as a footer, from {shape.path},"
+                f" line {first}: {shown(records.raw(footer[0]))}. --skip-footer 0 keeps them."
+            )
+        rows = filled[: len(filled) - len(footer)]
+        if shape.width == 1 and not footer:  # "" is a missing value, as pandas writes it
+            rows += (
+                np.searchsorted(records.offsets, records.quoted.opens[-1:], "right")
+                .__sub__(1)
+                .tolist()
+            )
+        return (
+            text[: min(records.offsets[max(rows) + 1], len(text.rstrip(b"\x1a")))] if rows else b""
+        )
+
+    def _footer_rows(self, records: Records, filled: list[int], ended: bool) -> int:
+        """Notes and totals under the table. A last row that was cut short is not one of them."""
+        shape, widths, used = self.layout.shape, records.widths(), records.used()
+        count = 0
+        for seen, record in enumerate(filled[::-1][:_MOST_FOOTER_LINES], 1):
+            row, apart = records.row(record), record > 0 and not used[record - 1]
+            first = next(cell for cell in row if cell)
+            if _TOTAL.fullmatch(first) and shape.width > 1 and seen < len(filled):
+                column = records.firsts[filled[:-seen]] + row.index(first)
+                if (
+                    not records.cells[column[column < len(records.cells)]]
+                    .matching(f"^(?:{_TOTAL.pattern})$")
+                    .any()
+                ):
+                    count = seen
+                    continue
+            short = (used if shape.dialect.delimiter == b" " else widths)[
+                record
+            ] != shape.width and (widths[record] < shape.width or used[record] > shape.width)
+            worded = kind_of(row[0]) == "word" and (shape.width > 1 or first.startswith("```"))
+            lone = used[record] == 1 and worded
+            prose = short and (
+                first.startswith(("```", "(", "*"))
+                or (ended and bool(re.search(r": |\w \w+ \w+ \w", first)))
+            )
+            if (
+                (worded and self.layout.numbered and (short or lone))
+                or (lone and (prose or apart))
+                or (short and apart and worded)
+            ):
+                count = seen
+            elif not (short or lone):
+                break
+        return count
+
+
+def _read(
+    path: Path,
+    offset: int | None,
+    spans: list[tuple[int, int]],
+    shape: Shape,
+    positions: np.ndarray,
+) -> Iterator[Rows]:
+    with open(path, "rb") as file:
+        file.seek(offset or 0)
+        for size, line in spans:
+            yield Rows(file.read(size), line, shape, positions)
+    if offset is None:
+        os.unlink(path)

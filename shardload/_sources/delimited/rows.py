@@ -1,0 +1,107 @@
+"""A piece of text as a block of a table, each row checked for its width."""
+
+from __future__ import annotations
+
+import copy
+
+import numpy as np
+
+from shardload._errors import UsageError
+from shardload._sources.delimited.layout import Shape
+from shardload._sources.delimited.scan import count_lines, scan
+from shardload._sources.table.block import Block, Parsed, parse_cells
+from shardload._sources.table.cells import Cells
+from shardload._sources.table.spelling import Missing, Reading
+from shardload._sources.table.tally import shown
+from shardload._text import plural
+
+
+class Rows(Block):
+    def __init__(self, text: bytes, line: int, shape: Shape, positions: np.ndarray) -> None:
+        self.line, self.shape, self.positions, self.remarks = line, shape, positions, {}
+        self.records = records = scan(text, shape.dialect)
+        self.kept = self._table_rows()
+        self.rows, self.firsts = len(self.kept), records.firsts[self.kept]
+        if len(records.multiline):
+            said = "Quoted cells hold {count} line breaks, the first at {place}."
+            self.remarks[said] = len(records.multiline), self._place(records.multiline[0])
+        if (broken := records.quoted.broken) is not None:
+            said = "!A cell at {place} starts with a quote but does not end with one, so its"
+            said += " quotes were kept as text. See --quote and --escape."
+            self.remarks[said] = 1, self._place(broken)
+
+    def cells(self, column: int) -> Cells:
+        return self._cells(self.positions[column : column + 1])
+
+    def parse(self, columns: np.ndarray, reading: Reading, missing: Missing) -> Parsed:
+        places = self.positions[columns]
+        if (places[1:] > places[:-1]).all():
+            return parse_cells(self._cells(places), reading, missing)
+        order = np.argsort(places)  # this file has the columns in another order
+        parsed, count = parse_cells(self._cells(places[order]), reading, missing), len(order)
+        parsed.values = parsed.values.reshape(-1, count)[:, np.argsort(order)].ravel()
+        parsed.absent, parsed.misfits = (
+            np.sort(cells - cells % count + order[cells % count])
+            for cells in (parsed.absent, parsed.misfits)
+        )
+        return parsed
+
+    def only(self, rows: np.ndarray) -> Rows:
+        fewer = copy.copy(self)
+        fewer.kept, fewer.firsts, fewer.rows = self.kept[rows], self.firsts[rows], len(rows)
+        return fewer
+
+    def place(self, row: int) -> str:
+        return self._place(self.records.offsets[self.kept[row]] if self.rows else 0)
+
+    def _place(self, offset: int) -> str:
+        return f"{self.shape.path}, line {self.line + count_lines(self.records.text[:offset])}"
+
+    def _cells(self, places: np.ndarray) -> Cells:
+        cells, width = self.records.cells, self.shape.usual_width
+        if self.rows * width != len(cells) or self.rows != len(self.records) or not self.even:
+            return cells[(self.firsts[:, None] + places).ravel()]
+        adjacent = places[-1] - places[0] == len(places) - 1
+        some = slice(places[0], places[-1] + 1) if adjacent else places
+        starts, ends = (b.reshape(-1, width)[:, some].ravel() for b in (cells.starts, cells.ends))
+        return Cells(cells.data, starts, ends)
+
+    def _table_rows(self) -> np.ndarray:
+        records, shape = self.records, self.shape
+        widths, used = records.widths(), records.used()
+        self.even = bool((widths == shape.usual_width).all())
+        if shape.dialect.delimiter == b" ":
+            widths = used
+        # In a single column, an empty line is how a missing value is written.
+        empty = (used == 0) & (shape.width > 1)
+        wrong = ((widths < shape.width) | (used > shape.width)) & (used > 0)
+        comments = np.zeros(len(records), bool)
+        if shape.comment and shape.comment in records.text:
+            starts = np.frombuffer(records.text, np.uint8)[records.offsets[:-1]]
+            comments = (starts == shape.comment[0]) & (wrong | shape.comment_asked)
+        if len(faults := np.flatnonzero(wrong & ~comments)):
+            found = int(max(used[faults[0]], min(widths[faults[0]], shape.width)))
+            raise UsageError(
+                f"{self._place(records.offsets[faults[0]])}: found {plural(found, 'value')}, expected"
+                f" {shape.width:,}, in {shown(records.raw(faults[0]))}. Correct the line. If it is"
+                " no row, see --skip-rows, --skip-footer and --comment; if it was split wrongly,"
+                " --delimiter and --quote."
+            )
+        kept = ~(empty | comments)
+        odd = kept & (widths != shape.usual_width) & (used > 0) & bool(shape.usual_width)
+        for said, which in (
+            ("Skipped empty rows: {count}, the first at {place}.", empty),
+            ("Skipped comment lines: {count}, the first at {place}.", comments),
+            (
+                "Read empty lines as missing values: {count}, the first at {place}.",
+                kept & (used == 0),
+            ),
+            (
+                "!Rows with an unusual number of delimiters: {count}, the first at {place}. Only"
+                " empty cells at the end differ, but check that no value there is shifted.",
+                odd,
+            ),
+        ):
+            if len(found_at := np.flatnonzero(which)):
+                self.remarks[said] = len(found_at), self._place(records.offsets[found_at[0]])
+        return np.flatnonzero(kept)

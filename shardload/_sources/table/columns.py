@@ -1,0 +1,131 @@
+"""Which field holds each column."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from shardload._errors import UsageError
+from shardload._sources.table.spelling import Reading
+from shardload._sources.table.wishes import NUMBER_TYPES, Wishes, fitted_shape
+from shardload._store.fields import Field
+from shardload._store.manifest import Schema
+from shardload._text import listing
+
+
+@dataclass(frozen=True)
+class Column:
+    number: int
+    name: str
+    reading: Reading
+    field: str
+    type: str  # a field's type, or "codes" or "text"
+    #: Whether the type stands whatever the cells hold, so that one that differs is an error.
+    settled: bool
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the rows seen so far say about each column's type, beyond its reading."""
+
+    free_text: Collection[int]
+    not_integers: Collection[int]
+
+
+def assign(
+    wishes: Wishes, readings: Mapping[int, Reading], indices: Collection[int], found: Findings
+) -> list[Column]:
+    columns, taken = [], {"x", "cat", "y", *wishes.names}
+    for number in wishes.kept:
+        name, reading, asked = wishes.names[number], readings[number], wishes.types.get(number)
+        index = asked == "index" or (asked is None and number in indices)
+        if number in wishes.targets:
+            field, kind = "y", _target_type(wishes, readings, number, found)
+        elif reading.kind == "string":
+            free = index or asked == "text" or (asked is None and number in found.free_text)
+            field, kind = ("", "text") if free else ("cat", "codes")
+        elif reading.kind in ("date", "array"):
+            field, kind = "", "datetime64[us]" if reading.kind == "date" else "array"
+        elif index:
+            field, kind = "", "float64" if number in found.not_integers else "int64"
+        elif asked in NUMBER_TYPES and asked not in ("bool", wishes.dtype):
+            field, kind = "", str(asked)
+        else:
+            field, kind = "x", wishes.dtype
+        if not field:
+            field = name
+            while field in ("x", "cat", "y") or (field != name and field in taken):
+                field += "_"
+        settled = asked in (*NUMBER_TYPES, "category", "text") or field == "x"
+        columns.append(Column(number, name, reading, field, kind, settled))
+    return columns
+
+
+def _target_type(
+    wishes: Wishes, readings: Mapping[int, Reading], number: int, found: Findings
+) -> str:
+    kind, several = readings[number].kind, len(wishes.targets) > 1
+    if kind in ("date", "array") or (several and kind == "string"):
+        name = wishes.names[number]
+        raise UsageError(
+            f"The target {name!r} holds {kind}s. Expected numbers, or text in a single target."
+            f" Name another with --target, or say what it is with --type {name}=TYPE."
+        )
+    if kind == "string":
+        return "codes"
+    asked = {wishes.types.get(target) for target in wishes.targets} & set(NUMBER_TYPES) - {"bool"}
+    if len(asked) > 1:
+        raise UsageError(f"The targets share one type, but --type gives {listing(sorted(asked))}.")
+    if asked:
+        return str(asked.pop())
+    if kind == "bool" and not several:
+        return "int64"
+    return "float32" if any(t in found.not_integers for t in wishes.targets) else "int64"
+
+
+def by_field(columns: Sequence[Column], wishes: Wishes) -> dict[str, list[Column]]:
+    fields: dict[str, list[Column]] = {"x": [], "cat": [], "y": []}
+    for column in columns:
+        fields.setdefault(column.field, []).append(column)
+    fields["y"].sort(key=lambda column: wishes.targets.index(column.number))
+    return {name: members for name, members in fields.items() if members}
+
+
+def schema_of(
+    columns: Sequence[Column],
+    wishes: Wishes,
+    vocabularies: Mapping[int, list[str]],
+    arrays: Mapping[int, Field],
+) -> Schema:
+    fields = []
+    for name, members in by_field(columns, wishes).items():
+        first, names = members[0], [column.name for column in members]
+        field = Field(name, first.type, (len(members),), columns=names)
+        if name == "x":
+            field = replace(field, shape=fitted_shape(wishes.shape, len(members)) or field.shape)
+        elif name == "cat":
+            codes = {column.name: vocabularies[column.number] for column in members}
+            field = replace(field, type="int64", categories=codes)
+        elif first.type == "codes":
+            field = Field(name, "int64", columns=names, classes=vocabularies[first.number])
+        elif first.type == "text":
+            field = Field(name, kind="text", columns=names)
+        elif first.type == "array":
+            field = replace(arrays[first.number], name=name)
+        elif len(members) == 1:
+            named = (name, first.reading.kind, first.type) == ("y", "bool", "int64")
+            field = replace(field, shape=(), classes=["false", "true"] if named else None)
+        fields.append(field)
+    present = [field.name for field in fields]
+    vectors = [field.name for field in fields if field.columns is None and field.dense]
+    default = [name for name in ("x", *vectors, "cat", "y") if name in present]
+    readings = {column.reading for column in columns}
+    details = {
+        "booleans": [column.name for column in columns if column.reading.kind == "bool"],
+        "dropped": [wishes.names[number] for number in sorted(wishes.dropped)],
+        "missing": sorted(wishes.missing.texts),
+        "decimal": "," if any(reading.decimal == "," for reading in readings) else None,
+        "date_order": min({reading.order for reading in readings} - {"ymd"}, default=None),
+    }
+    kept = [column.name for column in columns if column.type != "array"]
+    return Schema(
+        "table", fields, default or present, kept, {k: v for k, v in details.items() if v}
+    )

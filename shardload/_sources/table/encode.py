@@ -1,0 +1,279 @@
+"""Blocks of a table in, batches of its fields out, with a tally of what did not go as guessed."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardload._errors import UsageError
+from shardload._sources.protocol import Batches
+from shardload._sources.table.block import NO_DATE, Block, Parsed
+from shardload._sources.table.cells import Cells, flags_of, matching, values_of
+from shardload._sources.table.columns import Column
+from shardload._sources.table.spelling import Missing, Reading, is_marker, plain_number, tidy
+from shardload._sources.table.tally import Sighting, Tally, shown
+from shardload._store.fields import MISSING_CLASS, Batch, Field, Ragged, as_numbers
+
+MAX_CATEGORIES = 1_000_000
+#: Past either of these a column is free text, unless `--type` says otherwise.
+MAX_GUESSED_CATEGORIES, MAX_GUESSED_BYTES = 100_000, 256
+_EXACT_BELOW = {"float16": 2**11, "bfloat16": 2**8, "float32": 2**24, "float64": 2**53}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    fields: Sequence[tuple[Field, Sequence[Column]]]
+    missing: Missing
+    drop_unlabelled: bool
+
+
+def read(
+    recipe: Recipe, known: dict[int, pa.Array], blocks: Callable[[], Iterable[Block]]
+) -> Batches:
+    """A task. It returns its tally, and the strings that it added to `known` and from where."""
+    encoder = Encoder(recipe, known)
+    for block in blocks():
+        yield encoder.encode(block)
+    return encoder.tally, {
+        c: (len(known[c]), strings[len(known[c]) :]) for c, strings in encoder.known.items()
+    }
+
+
+class Encoder:
+    """A string's code is its place in `known`, from 1, and new strings are added at the end."""
+
+    def __init__(self, recipe: Recipe, known: dict[int, pa.Array]) -> None:
+        self.recipe, self.known, self.tally = recipe, dict(known), Tally()
+        self.groups: dict[str, list[tuple[Reading, np.ndarray, np.ndarray]]] = {}
+        for field, columns in recipe.fields:
+            places: dict[Reading, list[int]] = {}
+            for place, column in enumerate(columns):
+                places.setdefault(column.reading, []).append(place)
+            numbers = np.array([column.number for column in columns])
+            self.groups[field.name] = [(r, np.array(p), numbers[p]) for r, p in places.items()]
+
+    def encode(self, block: Block) -> Batch:
+        for remark, (count, place) in block.remarks.items():
+            self.tally.saw(remark, -1, Sighting(count, place, []))
+        if self.recipe.drop_unlabelled:
+            block = self._labelled(block)
+        self.tally.rows += block.rows
+        batch: Batch = {}
+        for field, columns in self.recipe.fields:
+            first = columns[0]
+            if first.type == "array":
+                batch[field.name] = block.array(first.number, field)
+            elif first.type == "text":
+                batch[field.name] = self._text(block, first)
+            elif block.positions[first.number] < 0:  # a split without its target
+                self.tally.saw("no target", -1, Sighting(block.rows, block.place(0), []))
+                nothing = np.full((block.rows, len(columns)), np.nan)
+                if field.dtype.kind in "iu" and field.type != "bfloat16":
+                    nothing[:] = MISSING_CLASS if field.dtype.kind == "i" else 0
+                batch[field.name] = _narrowed(nothing, field).reshape(block.rows, *field.shape)
+            elif first.type == "codes":
+                codes = np.empty((block.rows, len(columns)), np.int64)
+                for place, column in enumerate(columns):
+                    codes[:, place] = self._codes(block, column)
+                if field.name == "y":
+                    codes = np.where(codes, codes - 1, MISSING_CLASS)
+                batch[field.name] = codes.reshape(block.rows, *field.shape)
+            elif first.reading.kind == "date":
+                batch[field.name] = self._dates(block, first).view(field.dtype)
+            else:
+                values = self._numbers(block, field, columns)
+                batch[field.name] = values.reshape(block.rows, *field.shape)
+        return batch
+
+    def _labelled(self, block: Block) -> Block:
+        keep = np.ones(block.rows, bool)
+        for column in next((columns for f, columns in self.recipe.fields if f.name == "y"), []):
+            if block.positions[column.number] < 0:
+                continue
+            if column.reading.kind == "string":
+                cells = self._present(block, column)
+                keep &= cells.ends > cells.starts
+            else:
+                numbers = np.array([column.number])
+                keep[block.parse(numbers, column.reading, self.recipe.missing).absent] = False
+        if keep.all():
+            return block
+        self._saw("unlabelled", block, -1, np.flatnonzero(~keep))
+        return block.only(np.flatnonzero(keep))
+
+    def _saw(self, sort: str, block: Block, column: int, rows: np.ndarray) -> None:
+        if len(rows):
+            examples = (
+                [] if column < 0 else block.cells(column)[rows].distinct()[0][:20].to_pylist()
+            )
+            self.tally.saw(sort, column, Sighting(len(rows), block.place(int(rows[0])), examples))
+
+    def _saw_cells(self, sort: str, block: Block, numbers: np.ndarray, cells: np.ndarray) -> None:
+        rows, places = np.divmod(cells, len(numbers))
+        for place in np.unique(places):
+            self._saw(sort, block, int(numbers[place]), rows[places == place])
+
+    def _parse(self, block: Block, numbers: np.ndarray, reading: Reading) -> Parsed:
+        parsed = block.parse(numbers, reading, self.recipe.missing)
+        self.tally.markers |= parsed.markers
+        if len(parsed.absent):
+            counts = np.bincount(parsed.absent % len(numbers), minlength=len(numbers))
+            some = counts > 0
+            self.tally.absent.update(
+                dict(zip(numbers[some].tolist(), counts[some].tolist(), strict=True))
+            )
+        if len(parsed.misfits):
+            self._saw_cells("misfit", block, numbers, parsed.misfits)
+        return parsed
+
+    def _dates(self, block: Block, column: Column) -> np.ndarray:
+        values = self._parse(block, np.array([column.number]), column.reading).values
+        if (
+            column.reading.order != "ymd"
+            and ("order proven", column.number) not in self.tally.sightings
+        ):
+            other = Reading("date", order="mdy" if column.reading.order == "dmy" else "dmy")
+            swapped = block.parse(np.array([column.number]), other, self.recipe.missing).values
+            self._saw("order matters", block, column.number, np.flatnonzero(swapped != values))
+            proofs = np.flatnonzero((swapped == NO_DATE) & (values != NO_DATE))
+            self._saw("order proven", block, column.number, proofs)
+        return values
+
+    def _numbers(self, block: Block, field: Field, columns: Sequence[Column]) -> np.ndarray:
+        parts = []
+        for reading, places, numbers in self.groups[field.name]:
+            parsed = self._parse(block, numbers, reading)
+            if field.name == "y":
+                self._saw_cells("no label", block, numbers, np.sort(parsed.absent))
+            if field.type in _EXACT_BELOW:
+                values = self._floats(block, field, numbers, parsed.values)
+            else:
+                values = self._integers(block, field, [columns[p] for p in places], parsed)
+            parts.append((places, values.reshape(block.rows, len(numbers))))
+        if len(parts) == 1:
+            return parts[0][1]
+        joined = np.empty((block.rows, len(columns)), field.dtype)
+        for places, values in parts:
+            joined[:, places] = values
+        return joined
+
+    def _floats(
+        self, block: Block, field: Field, numbers: np.ndarray, wide: np.ndarray
+    ) -> np.ndarray:
+        stored = _narrowed(wide, field)
+        narrow = as_numbers(stored, field)
+        if len(large := np.flatnonzero(np.abs(narrow) >= _EXACT_BELOW[field.type])):
+            found, kept = wide[large], narrow[large]
+            self._saw_cells("too large", block, numbers, large[np.isinf(kept) & np.isfinite(found)])
+            # Beyond 2^63 a number is a measurement, which nobody expects to be exact.
+            lost = (found == np.rint(found)) & (np.abs(found) < 2.0**63)
+            lost &= (found != kept) | (np.abs(found) > _EXACT_BELOW["float64"])
+            self._saw_cells("rounded", block, numbers, large[lost])
+        return stored
+
+    def _integers(
+        self, block: Block, field: Field, columns: list[Column], parsed: Parsed
+    ) -> np.ndarray:
+        values, first = parsed.values, columns[0]
+        numbers = np.array([column.number for column in columns])
+        limits = None if field.type == "bool" else np.iinfo(field.dtype)
+        low, high = (limits.min, limits.max) if limits else (0, 1)
+        fits = (values >= low) & (values <= high) & (values == np.rint(values))
+        stored = _narrowed(np.where(fits, values, 0), field)
+        for cell in np.flatnonzero(fits & (np.abs(values) >= _EXACT_BELOW["float64"])).tolist():
+            row, place = divmod(cell, len(columns))  # float64 has lost digits that the text has
+            text = tidy(block.cells(int(numbers[place])).text(row))
+            exact = int(Decimal(plain_number(text, first.reading) or values[cell]))
+            fits[cell] = low <= exact <= high
+            stored[cell] = exact if fits[cell] else 0
+        if field.classes:  # booleans as the target
+            stored[parsed.absent], fits[parsed.absent] = MISSING_CLASS, True
+        elif not first.settled and first.reading.kind == "number":
+            for place, column in enumerate(columns):
+                rows = np.flatnonzero(fits[place :: len(columns)])
+                if not block.written_as_integers(column.number, rows, column.reading):
+                    self._saw("no integer", block, column.number, rows[:1])
+        fits[parsed.misfits] = True
+        if not fits.all():
+            self._saw_cells("no integer", block, numbers, np.flatnonzero(~fits))
+        return stored
+
+    def _present(self, block: Block, column: Column) -> Cells:
+        """The column's cells, with those that `--missing` names made empty."""
+        cells = block.cells(column.number)
+        if not self.recipe.missing.texts:
+            return cells
+        named = Cells.of(sorted(self.recipe.missing.texts)).packed()
+        gone = flags_of(pc.is_in(cells.spaced(), named))[::2]
+        return Cells(cells.data, cells.starts, np.where(gone, cells.starts, cells.ends))
+
+    def _text(self, block: Block, column: Column) -> Ragged:
+        if column.number in self.known:  # it may yet turn out to be categorical
+            self._codes(block, column)
+        return self._present(block, column).ragged()
+
+    def _codes(self, block: Block, column: Column) -> np.ndarray:
+        number, codes = column.number, np.zeros(block.rows, np.int64)
+        if number not in self.known:
+            return codes
+        cells = self._present(block, column)
+        lengths = cells.ends - cells.starts
+        rows = np.flatnonzero(lengths)
+        strings, which = (cells if len(rows) == block.rows else cells[rows]).distinct()
+        self.tally.absent[number] += block.rows - len(rows)
+        if len(rows) < block.rows and column.field == "y":
+            self._saw("no label", block, number, np.flatnonzero(lengths == 0))
+        if not column.reading.padded:
+            self._count_numbers(block, number, strings, which, rows)
+        found = pc.index_in(strings, self.known[number])
+        places, new = values_of(found, np.int32).astype(np.int64), found.is_null()
+        places[flags_of(new)] = len(self.known[number]) + np.arange(found.null_count)
+        if found.null_count:
+            self.known[number] = pa.concat_arrays([self.known[number], strings.filter(new)])
+        codes[rows] = (places + 1)[which]
+        long = lengths.max(initial=0) > MAX_GUESSED_BYTES
+        if outgrown(column, len(self.known[number]), long):
+            del self.known[number]
+            self.tally.saw("free text", number, Sighting(1, "", []))
+        return codes
+
+    def _count_numbers(
+        self, block: Block, column: int, strings: pa.Array, which: np.ndarray, rows: np.ndarray
+    ) -> None:
+        numeric = matching(strings, r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$")
+        words = ~numeric
+        if numeric.any():
+            self.tally.numeric[column] += int(np.count_nonzero(numeric[which]))
+            if np.count_nonzero(words) < 100:
+                for place in np.flatnonzero(words).tolist():
+                    words[place] = not is_marker(strings[place].as_py())
+        if (seen := self.tally.sightings.get(("word", column))) and not numeric.any():
+            seen.count += len(rows)
+        else:
+            self._saw("word", block, column, rows[words[which]])
+
+
+def outgrown(column: Column, count: int, long: bool = False) -> bool:
+    """Whether a column with this many different strings is free text."""
+    if not column.settled and column.field != "y":
+        return long or count > MAX_GUESSED_CATEGORIES
+    if count > MAX_CATEGORIES:
+        raise UsageError(
+            f"Column {shown(column.name)} has over {MAX_CATEGORIES:,} different values, the limit"
+            f" for categories and classes. Store it with --type {column.name}=text, and if it is"
+            " the target name another with --target."
+        )
+    return False
+
+
+def _narrowed(values: np.ndarray, field: Field) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        if field.type != "bfloat16":
+            return values.astype(field.dtype)
+        bits = values.astype(np.float32).view(np.uint32)
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(
+        np.uint16
+    )  # to nearest, ties to even

@@ -1,0 +1,313 @@
+"""Plan a table on a guess, and revise the plan until all rows of all files agree with it."""
+
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardload._errors import UsageError
+from shardload._sources.options import Options
+from shardload._sources.protocol import Batches, Draft, Outcome, Plan, Task
+from shardload._sources.table import encode, report
+from shardload._sources.table.block import Block
+from shardload._sources.table.cells import Cells
+from shardload._sources.table.columns import Column, Findings, assign, by_field, schema_of
+from shardload._sources.table.guess import Guesser, is_stray
+from shardload._sources.table.spelling import Reading
+from shardload._sources.table.tally import Tally
+from shardload._sources.table.wishes import Wishes
+from shardload._store.fields import MISSING_CLASS, Field
+from shardload._store.manifest import Schema
+from shardload._text import listing
+
+MAX_COLUMNS = 1_000_000
+_FEW_CATEGORIES = 32
+#: A split, the function that yields some of its blocks, and their share of the work.
+Part = tuple[str, Callable[[], Iterable[Block]], float]
+
+
+@dataclass
+class Table:
+    """What a format knows of its files before they are read."""
+
+    names: list[str]
+    #: Each file, and each column's position in it, or -1.
+    files: list[tuple[object, np.ndarray]]
+    samples: list[Block]
+    #: Parts that fill about one shard each, from a row's bytes there and whether it has strings.
+    parts: Callable[[float, bool], Iterable[Part]]
+    work: float | None
+    #: Notes and warnings on how the files were read, asked for once they have been.
+    remarks: Callable[[], tuple[list[str], list[str]]]
+    indices: set[int] = field(default_factory=set)  # columns that are a saved row index
+    typed: dict[int, Reading] = field(default_factory=dict)
+    arrays: dict[int, Field] = field(default_factory=dict)
+    #: The separator of a text table, which hints at its decimal mark.
+    delimiter: str | None = None
+
+
+def united(headers: Sequence[tuple[object, list[str]]]) -> tuple[list[str], list[np.ndarray]]:
+    """All files' column names, and where each file has them."""
+    names = list(dict.fromkeys(name for _, own in headers for name in own))
+    if len(names) > MAX_COLUMNS:
+        raise UsageError(
+            f"{headers[0][0]} has {len(names):,} columns, over the limit of {MAX_COLUMNS:,}."
+            " Check --delimiter, or save the data as npy or Zarr."
+        )
+    places = [{name: place for place, name in enumerate(own)} for _, own in headers]
+    return names, [np.array([own.get(name, -1) for name in names]) for own in places]
+
+
+def plan(table: Table, options: Options, like: Schema | None) -> Plan:
+    return _Planner(table, Wishes(table.names, options, like)).first_plan()
+
+
+class _Planner:
+    def __init__(self, table: Table, wishes: Wishes) -> None:
+        self.table, self.wishes = table, wishes
+        self.guesser = Guesser(table.samples, wishes, table.typed, table.delimiter)
+        self.readings = self.guesser.readings()
+        unsuitable = {c for c, r in self.readings.items() if r.kind in ("date", "array")}
+        unsuitable |= {c for c, asked in wishes.types.items() if asked in ("index", "text")}
+        self.why_target = wishes.take_default_target(table.indices | unsuitable)
+        self.readings = self.guesser.readings()
+        self.tried = set(self.readings.items())
+        self.free_text: set[int] = set()
+        self.not_integers: set[int] = set()
+        self.strings: set[int] = (
+            set()
+        )  # columns that all rows showed to be neither numbers nor dates
+        self.warnings: list[str] = []
+        #: For each column that may have codes: its strings, in the order of the drafts' codes.
+        self.known: dict[int, dict[str, int]] = {}
+        self._refuse_unlike_files()
+
+    def first_plan(self) -> Plan:
+        self._arrange()
+        encoder = encode.Encoder(self._recipe(self._schema()), self._known_arrays())
+        for block in self.table.samples:
+            encoder.encode(block)
+        tally = encoder.tally
+        self.not_integers |= set(tally.of("no integer"))
+        for number in list(self.known):
+            if number not in self.wishes.vocabularies:
+                texts = encoder.known[number].to_pylist() if number in encoder.known else []
+                self.known[number] = _numbered(texts)
+                # Repeats in a sample tell how many values there are in all, as birthdays do.
+                filled = tally.rows - tally.absent[number]
+                bound = 2 * (filled - len(texts)) * encode.MAX_GUESSED_CATEGORIES
+                if number not in encoder.known or not (_are_few(texts) or filled**2 <= bound):
+                    self.free_text.add(number)
+        return self._pass()
+
+    def _refuse_unlike_files(self) -> None:
+        needed = np.array([c for c in self.wishes.kept if c not in self.wishes.targets], np.int64)
+        for path, positions in self.table.files:
+            lacking = needed[positions[needed] < 0].tolist()
+            targets = [target for target in self.wishes.targets if positions[target] < 0]
+            if lacking := lacking + (targets if len(targets) < len(self.wishes.targets) else []):
+                other = next(p for p, has in self.table.files if has[lacking[0]] >= 0)
+                raise UsageError(
+                    f"{path} lacks {listing(self.table.names[c] for c in lacking)}, which {other}"
+                    " has. Files need the same columns, apart from the target: name that with"
+                    " --target, or leave columns out with --drop."
+                )
+
+    def _arrange(self) -> None:
+        readings = self.readings | dict.fromkeys(self.strings, Reading("string"))
+        found = Findings(self.free_text, self.not_integers)
+        self.columns = assign(self.wishes, readings, self.table.indices, found)
+        self.known = {
+            column.number: self.known.get(column.number)
+            or _numbered(self.wishes.vocabularies.get(column.number, []))
+            for column in self.columns
+            if column.type == "codes" or self._may_be_categorical(column)
+        }
+
+    def _may_be_categorical(self, column: Column) -> bool:
+        asked = column.number in self.wishes.types or column.number in self.table.indices
+        return column.type == "text" and not asked
+
+    def _known_arrays(self) -> dict[int, pa.Array]:
+        return {number: Cells.of(list(known)).packed() for number, known in self.known.items()}
+
+    def _schema(self, vocabularies: dict[int, list[str]] | None = None) -> Schema:
+        empty: dict[int, list[str]] = {number: [] for number in self.known}
+        return schema_of(self.columns, self.wishes, vocabularies or empty, self.table.arrays)
+
+    def _recipe(self, schema: Schema) -> encode.Recipe:
+        fields = list(zip(schema.fields, by_field(self.columns, self.wishes).values(), strict=True))
+        return encode.Recipe(fields, self.wishes.missing, self.wishes.drop_unlabelled)
+
+    def _pass(self) -> Plan:
+        self._arrange()
+        for number in self.known.keys() - self.wishes.vocabularies.keys():
+            self.known[number] = _numbered(sorted(self.known[number]))  # perhaps the final codes
+        self.tally, schema = Tally(), self._schema()
+        recipe, self.arrays = self._recipe(schema), self._known_arrays()
+        row_bytes = float(sum(f.item_bytes if f.dense else 8 for f in schema.fields))
+        for block in self.table.samples[:1]:
+            texts = [block.cells(c.number) for c in self.columns if c.type == "text"]
+            row_bytes += (
+                1.2 * sum(int((t.ends - t.starts).sum()) for t in texts) / max(1, block.rows)
+            )
+        mixed = any(column.reading.kind == "string" for column in self.columns)
+        # Tasks are made late, so each starts from the strings that earlier ones found.
+        tasks = (
+            Task(split, partial(encode.read, recipe, dict(self.arrays), blocks), work)
+            for split, blocks, work in self.table.parts(row_bytes, mixed)
+        )
+        return Plan(schema, tasks, self.table.work, revise=self._revise, absorb=self._absorb)
+
+    def _absorb(self, finding: Any) -> dict[int, tuple[int, np.ndarray]]:
+        """Merge a task's finding. Keep the first code that it made up, and what those stand for."""
+        tally, additions = finding
+        self.tally.add(tally)
+        made_up = {}
+        for column in self.columns if self.known else []:
+            if (number := column.number) not in self.known:
+                continue
+            known = self.known[number]
+            if number in additions:
+                start, strings = additions[number]
+                before = len(known)
+                places = [known.setdefault(text, len(known)) for text in strings.to_pylist()]
+                made_up[number] = start, np.array(places, np.int32)
+                if len(known) > before:
+                    self.arrays[number] = Cells.of(list(known)).packed()
+            if number not in additions or encode.outgrown(column, len(known)):
+                del self.known[number], self.arrays[number]
+        return made_up
+
+    def _revise(self, outcomes: list[Outcome]) -> Plan:
+        tally, drafted = self.tally, self.columns
+        if not tally.rows and (seen := tally.of("unlabelled")):
+            raise UsageError(
+                f"--drop-unlabelled leaves no row: from {seen[-1].place} on, none has a target."
+                " Name another with --target."
+            )
+        self._reconsider_readings()
+        self.not_integers |= set(tally.of("no integer"))
+        for column in drafted:
+            if column.reading.kind == "string" and not column.settled:
+                texts = self.known.get(column.number)
+                filled = tally.rows - tally.absent[column.number]
+                categorical = texts is not None and (2 * len(texts) <= filled or _are_few(texts))
+                (self.free_text.discard if categorical else self.free_text.add)(column.number)
+        known = self.known
+        self._arrange()
+        if self.columns != drafted:
+            return self._pass()
+        report.refuse_faults(self.columns, self.wishes, tally)
+        vocabularies, lookups = {}, {}
+        for column in drafted:
+            if column.type == "codes":
+                texts = [unicodedata.normalize("NFC", text) for text in known[column.number]]
+                final = self.wishes.vocabularies.get(column.number, sorted(set(texts)))
+                codes = _numbered(final)
+                vocabularies[column.number] = final
+                lookups[column.number] = np.array([codes.get(t, -1) for t in texts], np.int64)
+        schema = self._schema(vocabularies)
+        unseen = {
+            n: [t for t, c in zip(known[n], codes, strict=True) if c < 0]
+            for n, codes in lookups.items()
+        }
+        told = report.Report(*self.table.remarks())
+        told.warnings += self.warnings
+        told.describe(self.columns, self.wishes, tally, self.why_target, vocabularies, unseen)
+        told.doubts(self.columns, self.guesser, self.table.delimiter)
+        return Plan(
+            schema, self._recoding(outcomes, lookups), len(outcomes), told.notes, told.warnings
+        )
+
+    def _reconsider_readings(self) -> None:
+        tally, misfits = self.tally, self.tally.of("misfit")
+        for number, seen in misfits.items():
+            self.guesser.evidence(number).update(text.strip() for text in seen.examples)
+        guessed, changed = self.guesser.readings(), set()
+        for number, reading in guessed.items():
+            # Whether a column is mixed is for all rows to say, not for a sample.
+            if (number, reading) not in self.tried and reading != Reading("string"):
+                self.tried.add((number, reading))
+                self.readings[number] = reading
+                changed.add(number)
+        for column in self.columns:
+            number, kind = column.number, column.reading.kind
+            if number in changed:
+                continue
+            if seen := misfits.get(number):
+                fitting = tally.rows - tally.absent[number] - seen.count
+                stray = kind != "bool" and is_stray(fitting, seen.count)
+                if stray or self.wishes.kind(number) or report.clashes(column, seen):
+                    raise report.misfit_error(column, seen)
+                self.strings.add(number)
+            elif ("order proven", number) not in tally.sightings and not self.wishes.date_order:
+                if seen := tally.sightings.get(("order matters", number)):
+                    self._settle_date_order(column, seen.place, seen.examples[0])
+
+    def _settle_date_order(self, column: Column, place: str, example: str) -> None:
+        proven = {self.readings[number].order for number in self.tally.of("order proven")}
+        order = proven.pop() if len(proven) == 1 else self.wishes.usual_date_order
+        if order or "." in example[:3]:  # nobody writes month.day.year
+            self.readings[column.number] = Reading("date", order=order or "dmy")
+            return
+        doubt = (
+            f"{place}, column {column.name!r}: {example!r} may have its day or its month first,"
+            " and no row tells which."
+        )
+        if self.wishes.kind(column.number):
+            raise UsageError(f"{doubt} Say so with --date-order dmy or mdy.")
+        self.warnings.append(
+            f"{doubt} It is kept as text; --date-order dmy or mdy makes it a date."
+        )
+        self.wishes.types[column.number] = "text"
+        self.strings.add(column.number)
+
+    def _recoding(
+        self, outcomes: list[Outcome], lookups: dict[int, np.ndarray]
+    ) -> Iterator[Task] | None:
+        """Tasks that turn the drafts' codes into the final ones, unless they are the same."""
+
+        def tables(outcome: Outcome) -> dict[int, np.ndarray]:
+            return {
+                number: np.concatenate([lookups[number][:start], lookups[number][places]])
+                for number, (start, places) in outcome.finding.items()
+                if number in lookups
+            }
+
+        if all((t == np.arange(len(t))).all() for o in outcomes for t in tables(o).values()):
+            return None
+        coded = {
+            name: [column.number for column in members]
+            for name, members in by_field(self.columns, self.wishes).items()
+            if members[0].type == "codes"
+        }
+        return (Task(o.split, partial(_recode, o.draft, coded, tables(o))) for o in outcomes)
+
+
+def _recode(draft: Draft, coded: dict[str, list[int]], tables: dict[int, np.ndarray]) -> Batches:
+    for batch in draft.batches():
+        for name, numbers in coded.items():
+            codes = np.array(batch[name])
+            if name == "y":
+                table = np.append(tables[numbers[0]], -1)
+                codes = np.where(table < 0, MISSING_CLASS, table)[np.maximum(codes, -1)]
+            else:
+                for place, number in enumerate(numbers):
+                    codes[:, place] = np.append(0, tables[number] + 1)[codes[:, place]]
+            batch[name] = codes
+        yield batch
+
+
+def _numbered(texts: Iterable[str]) -> dict[str, int]:
+    return {text: number for number, text in enumerate(texts)}
+
+
+def _are_few(texts: Iterable[str]) -> bool:
+    """Few and short enough to be categories even in a table too small to repeat them."""
+    lengths = [len(text) for text in texts]
+    return len(lengths) <= _FEW_CATEGORIES and max(lengths, default=0) <= 32

@@ -1,0 +1,221 @@
+"""What the options and `--like` ask of a table's columns, checked against their names."""
+
+import difflib
+import math
+import re
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Literal
+
+from shardload._errors import UsageError
+from shardload._sources.options import Options, as_list, choice
+from shardload._sources.table.spelling import Missing
+from shardload._store import manifest
+from shardload._store.fields import TYPES
+from shardload._store.folder import folder_at, is_url, read_manifest
+from shardload._store.manifest import Schema
+from shardload._text import listing
+
+NUMBER_TYPES = tuple(name for name in TYPES if not name.startswith("datetime"))
+SHAPING = ("target", "no_target", "type", "dtype", "shape")
+_TARGET_NAMES = ("label", "target", "class", "y")
+_WORDS = ("number", "category", "text", "date", "index")
+_SYNONYMS = {"float": "number", "numeric": "number", "categorical": "category", "cat": "category"}
+_SYNONYMS |= {"str": "text", "string": "text", "datetime": "date", "datetime64[us]": "date"}
+_SYNONYMS |= {"int": "int64", "integer": "int64", "boolean": "bool", "double": "float64"}
+
+
+def like_files(options: Options) -> list[Path]:
+    if like_schema(options) is None or is_url(options.like):
+        return []
+    return [Path(str(options.like)).expanduser() / manifest.NAME]
+
+
+def like_schema(options: Options) -> Schema | None:
+    if options.like is None:
+        return None
+    if clash := [name for name in SHAPING if name in options.given()]:
+        flag = "--" + clash[0].replace("_", "-")
+        raise UsageError(f"--like settles the columns and their types. Leave out {flag}.")
+    schema = read_manifest(folder_at(str(options.like))).schema
+    if schema.kind != "table":
+        raise UsageError(f"--like {options.like} holds {schema.kind}; expected a table's shards.")
+    return schema
+
+
+class Wishes:
+    """Columns are numbered by their place in `names`."""
+
+    def __init__(self, names: Sequence[str], options: Options, like: Schema | None) -> None:
+        self.names, self.like = names, like
+        self.numbers = {name: number for number, name in enumerate(names)}
+        self.drop_unlabelled = bool(options.drop_unlabelled)
+        self.dropped = set(self._columns(options.drop, "--drop"))
+        self.targets = self._columns(options.target, "--target")
+        self.no_target = bool(options.no_target)
+        self.types = self._types(options.type)
+        self.dtype = _dtype(options.dtype)
+        self.shape = _shape(options.shape)
+        self.decimal = choice(options.decimal, "--decimal", (".", ","))
+        self.date_order = choice(options.date_order, "--date-order", ("dmy", "mdy"))
+        self.usual_decimal: str | None = None  # settles a doubt, where `decimal` is an order
+        self.usual_date_order: str | None = None
+        self.vocabularies: dict[int, list[str]] = {}
+        missing = as_list(options.missing)
+        if like:
+            missing = missing or _strings(like.details.get("missing"))
+            self._follow(like)
+        self.missing = Missing.of(missing)
+        self.kept = [column for column in self._order() if column not in self.dropped]
+        if not self.kept:
+            raise UsageError("--drop leaves no column. Keep at least one.")
+        if self.targets and self.no_target:
+            raise UsageError("--target and --no-target contradict each other. Leave one out.")
+        if both := [names[column] for column in self.targets if column in self.dropped]:
+            raise UsageError(f"{both[0]!r} is both the target and dropped. Leave one option out.")
+
+    def kind(self, column: int) -> Literal["number", "bool", "date", "string"] | None:
+        asked = self.types.get(column)
+        if asked in ("category", "text"):
+            return "string"
+        if asked == "bool":
+            return "bool"
+        return None if asked in (None, "index") else "date" if asked == "date" else "number"
+
+    def take_default_target(self, unsuitable: set[int]) -> str:
+        """Settle the target, and say why it is that one."""
+        if self.targets or self.no_target:
+            return ""
+        usable = [column for column in self.kept if column not in unsuitable]
+        named = [column for column in usable if self.names[column].lower() in _TARGET_NAMES]
+        self.targets = named if len(named) == 1 else usable[-1:]
+        if len(named) == 1:
+            return "by its name"
+        return "the last one" if self.targets == self.kept[-1:] else "the last that can be one"
+
+    def _order(self) -> list[int]:
+        """With `--like`, its columns come first and in its order."""
+        first = (
+            [self.numbers[n] for n in self.like.columns if n in self.numbers] if self.like else []
+        )
+        return list(dict.fromkeys([*first, *range(len(self.names))]))
+
+    def _follow(self, like: Schema) -> None:
+        booleans = set(_strings(like.details.get("booleans")))
+        self.dropped |= {
+            self.numbers[name]
+            for name in _strings(like.details.get("dropped"))
+            if name in self.numbers
+        }
+        self.usual_decimal = "," if like.details.get("decimal") == "," else "."
+        if like.details.get("date_order") in ("dmy", "mdy"):
+            self.usual_date_order = like.details["date_order"]
+        known = set(like.columns) | {field.name for field in like.fields if not field.columns}
+        self.types = {column: "text" for name, column in self.numbers.items() if name not in known}
+        for field in like.fields:
+            names = field.columns or []
+            lacking = [
+                n for n in names if self.numbers.get(n, -1) in self.dropped or n not in self.numbers
+            ]
+            if lacking and (field.name in ("x", "cat") or len(lacking) < len(names)):
+                raise UsageError(
+                    f"The table lacks {listing(lacking)}, which --like needs for {field.name}; it"
+                    f" has {listing(self.names)}. Add or rename them, or leave out --like."
+                )
+            for name in [] if lacking else names:
+                column = self.numbers[name]
+                codes = field.classes or (field.categories or {}).get(name)
+                if field.name == "y":
+                    self.targets.append(column)
+                if name in booleans:
+                    self.types[column] = "bool"
+                elif codes is not None:
+                    self.types[column], self.vocabularies[column] = "category", codes
+                elif field.name == "x" or (field.name, field.type) == ("y", "int64"):
+                    self.types[column] = "number"
+                elif field.kind == "text":
+                    self.types[column] = "text"
+                else:
+                    alone = "index" if field.type == "int64" else field.type
+                    self.types[column] = _SYNONYMS.get(alone, alone)
+            if field.name == "x":
+                self.dtype, self.shape = field.type, field.shape
+        self.no_target = not self.targets
+
+    def _columns(self, given: Any, flag: str) -> list[int]:
+        found = []
+        for item in as_list(given):
+            several = isinstance(item, str) and item not in self.numbers and "," in item
+            found += [self._column(key, flag) for key in (item.split(",") if several else [item])]
+        return list(dict.fromkeys(found))
+
+    def _column(self, key: Any, flag: str) -> int:
+        count, text = len(self.names), str(key).strip()
+        index = int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else count
+        if -count <= index < count and (isinstance(key, Integral) or text not in self.numbers):
+            return index % count
+        if text in self.numbers:
+            return self.numbers[text]
+        lowered = {name.lower(): name for name in self.names[:10_000]}
+        near = difflib.get_close_matches(text.lower(), lowered, n=1) if index == count else []
+        raise UsageError(
+            f"{flag} names {key!r}, and there is no such column. "
+            + (f"Did you mean {lowered[near[0]]!r}? " if near else "")
+            + f"Expected an index from 0 to {count - 1}, or one of {listing(self.names, 12)}."
+        )
+
+    def _types(self, given: Any) -> dict[int, str]:
+        pairs = list(given.items()) if isinstance(given, Mapping) else []
+        for item in [] if isinstance(given, Mapping) else as_list(given):
+            name, equals, kind = str(item).rpartition("=")
+            if not equals:
+                raise UsageError(f"--type is {item!r}; expected NAME=TYPE, as in zip=category.")
+            pairs.append((name, kind))
+        types = {}
+        for name, kind in pairs:
+            word = _SYNONYMS.get(_type_name(kind), _type_name(kind))
+            if word not in (*_WORDS, *NUMBER_TYPES):
+                raise UsageError(
+                    f"--type gives {name!r} the type {kind!r}; expected one of"
+                    f" {', '.join([*_WORDS, *NUMBER_TYPES])}."
+                )
+            types |= dict.fromkeys(self._columns(name, "--type"), word)
+        return types
+
+
+def _strings(value: Any) -> list[Any]:
+    return [item for item in as_list(value) if isinstance(item, str)]
+
+
+def _type_name(kind: Any) -> str:
+    return str(getattr(kind, "__name__", kind)).removeprefix("torch.").strip().lower()
+
+
+def _dtype(given: Any) -> str:
+    name = _type_name("float32" if given is None else given)
+    name = {"float": "float64", "double": "float64", "half": "float16", "int": "int64"}.get(
+        name, name
+    )
+    if name not in NUMBER_TYPES:
+        raise UsageError(f"--dtype is {given!r}; expected one of {', '.join(NUMBER_TYPES)}.")
+    return name
+
+
+def _shape(given: Any) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    parts = re.split(r"[,x]", given.strip("()[], ")) if isinstance(given, str) else as_list(given)
+    sizes = [str(part).strip() for part in parts]
+    if not all(re.fullmatch(r"[1-9][0-9]{0,9}|-1", s) for s in sizes) or not 0 < len(sizes) <= 30:
+        raise UsageError(f"--shape is {given!r}; expected sizes such as 46,60.")
+    return tuple(map(int, sizes))
+
+
+def fitted_shape(shape: tuple[int, ...] | None, count: int) -> tuple[int, ...] | None:
+    """The shape of x with -1 filled in, or None if it does not hold this many columns."""
+    if shape is None:
+        return (count,)
+    if shape.count(-1) == 1:
+        shape = tuple(count // -math.prod(shape) if size == -1 else size for size in shape)
+    return shape if math.prod(shape) == count and min(shape) > 0 else None
