@@ -224,11 +224,9 @@ def memory(options):
     annotations, images = (
         source(options) if options.annotations else generated(118_000, 860_000, False)
     )
-    out, started = DATA / "coco-large.shards", time.perf_counter()
+    out, started = DATA / "coco-large.shards", time.time()
     subprocess.run([sys.executable, "-c", CONVERT, annotations, images, out], check=True)
-    print(
-        f"{os.path.getsize(annotations) // 10**6} MB of JSON: {time.perf_counter() - started:.0f} s."
-    )
+    print(f"{os.path.getsize(annotations) // 10**6} MB of JSON: {time.time() - started:.0f} s.")
     subprocess.run([sys.executable, "-c", OPEN, out], check=True, cwd=Path(__file__).parent)
 
 

@@ -189,7 +189,7 @@ def _repeated(name: str, value: Any, count: int, least: int) -> tuple[int, ...]:
     if (
         not values
         or count % len(values)
-        or not all(isinstance(number, Integral) and number >= least for number in values)
+        or not all(isinstance(number, Integral) and int(number) >= least for number in values)
     ):
         raise UsageError(f"{name} is {value!r}; expected 1 or {count} integers from {least}.")
     return tuple(map(int, values)) * (count // len(values))

@@ -32,7 +32,7 @@ def reframe(target: Target, size: list[int], window: list[int], output: list[int
         seen = (points[..., 2] > 0) & ((places >= 0) & (places <= limit)).all(dim=-1)
         target["keypoints"] = torch.cat([places * factor, points[..., 2:]], -1) * seen[..., None]
     for prefix, keys in PER_OBJECT.items():
-        share = scale[0] * scale[1]
+        share: torch.Tensor | float = scale[0] * scale[1]
         if (boxes := target.get(f"{prefix}boxes")) is not None:
             terms = [[left, top] * 2, [width, height] * 2, scale * 2]
             corner, limit, factor = beside(boxes, terms, boxes.dtype)

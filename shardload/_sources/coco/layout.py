@@ -27,7 +27,9 @@ class AnnotationFile:
 
 def is_json(path: Path) -> bool:
     """No other format reads JSON, so this one gets to say what is wrong with it."""
-    return path.suffix.lower() == ".json" and _start(path, 4096).lstrip()[:1] in ("{", "[")
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return False
+    return bool(re.search(r"^\s*[{\[]|\A\s*\Z", _start(path, 4096), re.MULTILINE))
 
 
 def holds_coco(path: Path) -> bool:
@@ -75,7 +77,7 @@ def _looks_like_coco(path: Path) -> bool:
 
 def _documents(root: Path) -> list[Path]:
     splits = sorted(path for path in root.iterdir() if is_split_folder(path.name))
-    found = []
+    found: list[Path] = []
     for above in (root, *splits):
         for folder in (above, *above.glob("[aA]nnotations")):
             paths = sorted(p for p in folder.glob("*.[jJ][sS][oO][nN]") if not is_hidden(p.name))

@@ -21,7 +21,7 @@ def locate(folder: Path, names: Sequence[str]) -> dict[str, str | BadPicture]:
     wanted = {name: _parts(name, files) for name in names}
     namesakes = Counter(_folded(parts[-1]) for parts in set(wanted.values()))
     found: dict[str, str | BadPicture] = {}
-    claims: dict[str, set[tuple[str, ...]]] = defaultdict(set)
+    claims: dict[object, set[tuple[str, ...]]] = defaultdict(set)
     exact = set()
     for name, parts in wanted.items():
         paths = files.get(_folded(parts[-1]), [])
@@ -39,11 +39,10 @@ def locate(folder: Path, names: Sequence[str]) -> dict[str, str | BadPicture]:
                 found[name] = BadPicture(f"could be {' or '.join(best[:3])}, or another photo")
             else:
                 found[name] = best[0]
-        if isinstance(path := found[name], str):
-            claims[path].add(parts)
-    for name, path in found.items():
-        if name not in exact and isinstance(path, str) and len(claims[path]) > 1:
-            found[name] = BadPicture(f"is not in {folder}: {path} fits another entry as well")
+        claims[found[name]].add(parts)
+    for name, match in found.items():
+        if name not in exact and len(claims[match]) > 1:
+            found[name] = BadPicture(f"is not in {folder}: {match} fits another entry as well")
     return found
 
 

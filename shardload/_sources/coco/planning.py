@@ -74,7 +74,7 @@ def plan(job: Job) -> Plan:
 
 def _entries(document: Document, findings: Findings) -> list[Entry]:
     """The images whose annotations can be told from others'."""
-    names = defaultdict(set)
+    names: dict[str, set[str]] = defaultdict(set)
     entries: dict[str, Entry] = {}
     for entry in document.images:
         if entry.name in names[entry.id]:
@@ -142,7 +142,7 @@ def _numbered(
     files: list[AnnotationFile], found: list[list[Photo]], notes: list[str]
 ) -> list[list[Photo]]:
     """With `image_id` the source's where those are a split's distinct integers, else from 1."""
-    ids = defaultdict(list)
+    ids: dict[str, list[int | None]] = defaultdict(list)
     for file, some in zip(files, found, strict=True):
         ids[file.split] += [integer_of(photo.entry.id) for photo in some]
     numbers: dict[str, Iterator[int | None]] = {}

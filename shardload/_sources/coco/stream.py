@@ -4,6 +4,7 @@ The standard decoder does the parsing. Unlike the streaming parsers, it takes th
 integers beyond 64 bits that Python's own exporters write.
 """
 
+import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -17,18 +18,27 @@ _MAX_ENTRY = 1 << 26
 _SPACE = re.compile(r"[ \t\r\n\x1a]*")
 
 
+def _as_cp1252(error: Any) -> tuple[str, int]:
+    """What Python writes on a western Windows, unless it is told to write UTF-8."""
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("shardload-cp1252", _as_cp1252)
+
+
 def entries(path: Path) -> Iterator[tuple[str, Any]]:
     """`(key, entry)` for each entry of a list, and `(key, value)` for any other value."""
     with open(path, "rb") as raw:
         encoding = json.detect_encoding(raw.read(4))
-    # Bytes that are not UTF-8 are kept, as Python keeps them in file names.
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+    errors = "shardload-cp1252" if encoding.startswith("utf-8") else "replace"
     with open(path, encoding=encoding, errors=errors) as file:
         text = _Text(file, path)
         if not text.takes("{"):
+            found = "is a list, as of detections" if text.peek() == "[" else "is empty"
+            found = found if text.peek() in "[" else f"starts with {text.text[text.at :][:20]!r}"
             raise UsageError(
-                f"{path} is not a COCO data set: expected an object with 'images' and"
-                " 'annotations'. A list of detections cannot be converted."
+                f"{path} {found}; expected a JSON object with 'images' and 'annotations'."
+                " Export the data set in the COCO format."
             )
         for _ in text.items("}"):
             key = text.value()
@@ -90,7 +100,7 @@ class _Text:
 
     def fault(self, finding: str) -> UsageError:
         line, column = self._position()
-        state = "is not valid JSON" if self.peek() else "is cut off"
+        state = "is not valid JSON" if self.peek() and "Unterm" not in finding else "is cut off"
         return UsageError(
             f"{self.path} {state} at line {line:,}, column {column:,}: {finding}."
             " Mend it, or export it again."
