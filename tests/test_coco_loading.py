@@ -20,7 +20,7 @@ from pictures import (
     save,
     scene,
 )
-from PIL import Image
+from PIL import Image, ImageOps
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from support import DEVICES, ROOT, public, python
@@ -29,10 +29,10 @@ import shardload
 from shardload import DataLoader, RankBatchSampler, StorageError
 from shardload import transforms as T
 from shardload._loading import decode
-from shardload._loading.detection import masks_of
+from shardload._loading.detection import _summed, masks_of
 from shardload._loading.transfer import Transfer
 from shardload._sources.coco.objects import _runs
-from shardload._store.fields import Field, Ragged
+from shardload._store.fields import Field, Ragged, offsets_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 EXAMPLES = ROOT / "examples"
@@ -116,7 +116,16 @@ def test_any_mask_survives_either_rle(device, stacks):
     transfer = Transfer(torch.device(device, 0) if device == "cuda" else torch.device(device))
     with transfer.on_side_stream():
         masks = masks_of(runs, np.tile([5, 7], (len(rows), 1)), transfer)
-    assert_same(masks, [torch.from_numpy(stack) for stack in stacks])
+        summed = _summed(
+            offsets_of(runs.values), [[3, 5, 7]] * len(rows), transfer
+        )  # the GPU's way
+    assert_same([masks, summed], [[torch.from_numpy(stack) for stack in stacks]] * 2)
+
+
+@pytest.mark.parametrize("turn", range(1, 9))
+def test_turning_a_decoded_tensor_equals_pillow(turn, tmp_path):
+    photo = Image.open(save(scene(5, 7), tmp_path / "a.png", turn))
+    assert decode._turned(chw(photo), turn).equal(chw(ImageOps.exif_transpose(photo)))
 
 
 def test_damaged_runs_and_photos_are_an_error():

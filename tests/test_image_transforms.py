@@ -8,6 +8,8 @@ from PIL import Image
 from support import DEVICES
 from torchvision import transforms as v1
 from torchvision import tv_tensors
+from torchvision.datasets import ImageFolder
+from torchvision.models import ResNet18_Weights
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
@@ -122,6 +124,8 @@ def test_every_crop_is_drawn_and_small_pictures_are_padded_or_refused():
         (lambda: T.RandomCrop((1, 2, 3)), "size is"),
         (lambda: T.Resize(8, "lanczos"), "interpolation is"),
         (lambda: Pipeline([v1.RandomRotation(9)], paired=True), "from under its boxes"),
+        (lambda: Pipeline(lambda image: image, paired=True), r"takes \(image, target\)"),
+        (lambda: T.ToFloat()(noise(3, 4, 4).long()), "cannot tell what white is"),
     ],
 )
 def test_mistakes_are_refused(attempt, message):
@@ -185,6 +189,15 @@ def test_torchvisions_transforms_are_translated(tv, folder, device):
     assert whole(ds, tv.Compose(steps(tv)), device=device).equal(whole(ds, steps(T), device=device))
 
 
+def test_a_pretrained_models_preset_is_translated(folder):
+    preset = ResNet18_Weights.DEFAULT.transforms(crop_size=16, resize_size=20)
+    assert not Pipeline(preset).has_rest
+    expected = torch.stack([preset(Image.open(path)) for path in sorted(folder.glob("*/*"))])
+    torch.testing.assert_close(
+        whole(shardload.convert(folder), preset), expected, rtol=0, atol=0.02
+    )
+
+
 class TwoViews:
     def __init__(self):
         self.base = v1.Compose([v1.Grayscale(), v1.ToTensor()])
@@ -207,8 +220,6 @@ class TwoViews:
     ],
 )
 def test_other_steps_mean_what_they_do_under_torchs_loader(steps, folder, device):
-    from torchvision.datasets import ImageFolder
-
     expected = torch.utils.data.DataLoader(ImageFolder(folder, v1.Compose(steps)), 24)
     found = DataLoader(shardload.convert(folder), 24, transform=steps, device=device)
     images, labels = next(iter(found))

@@ -5,9 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,8 +26,16 @@ OPTIONS = frozenset({"resize", "skip_bad"})
 #: Pictures of one size are stored as pixels up to this many. Larger ones would fill the disk.
 MAX_SMALL = 128 * 128
 
-#: Pictures, each as the parts of its path below some folder, and the whole path.
-_Found: TypeAlias = list[tuple[list[str], str]]
+
+class _Folder:
+    """A folder with a picture somewhere inside it."""
+
+    def __init__(self) -> None:
+        self.loose: list[str] = []
+        self.folders: dict[str, _Folder] = defaultdict(_Folder)
+
+    def paths(self) -> list[str]:
+        return self.loose + [path for inside in self.folders.values() for path in inside.paths()]
 
 
 class _Picture(NamedTuple):
@@ -100,75 +108,61 @@ def plan(job: Job) -> Plan:
     return Plan(schema, tasks(), sum(map(len, splits.values())), revise=revise)
 
 
-def _by_folder(found: _Found) -> tuple[_Found, dict[str, _Found]]:
-    """The pictures that lie loose in a folder, and those in each folder inside it."""
-    folders = defaultdict(list)
-    for parts, path in found:
-        if parts[1:]:
-            folders[parts[0]].append((parts[1:], path))
-    return [item for item in found if not item[0][1:]], dict(folders)
-
-
-def _unwrapped(found: _Found) -> _Found:
+def _unwrapped(folder: _Folder) -> _Folder:
     """Without the folders that hold nothing but one folder of folders, as archives have."""
-    while True:
-        loose, folders = _by_folder(found)
-        if loose or len(folders) != 1:
-            return found
-        ((name, inside),) = folders.items()
-        if is_split_folder(name) or not all(parts[1:] for parts, _ in inside):
-            return found
-        found = inside
+    while not folder.loose and len(folder.folders) == 1:
+        ((name, inside),) = folder.folders.items()
+        if is_split_folder(name) or inside.loose:
+            break
+        folder = inside
+    return folder
 
 
 def _splits(
     tree: Tree, named: str | None, notes: list[str], warnings: list[str]
-) -> dict[str, _Found]:
-    found: _Found = []
-    strays = []
+) -> dict[str, _Folder]:
+    top, strays = _Folder(), []
     for path in walk(tree.root):
-        parts = list(Path(path).relative_to(tree.root).parts)
+        parts = Path(path).relative_to(tree.root).parts
         if is_picture(path):
-            found.append((parts, path))
+            reduce(lambda folder, name: folder.folders[name], parts[:-1], top).loose.append(path)
         else:
             strays.append("/".join(parts))
-    if not found:
+    if not (top.loose or top.folders):
         raise UsageError(f"{tree.shown} holds no images. Check that it is complete.")
     if strays:
         notes.append(f"Passed over {plural(len(strays), 'other file')}: {listing(strays, 3)}.")
-    found = _unwrapped(found)
-    loose, folders = _by_folder(found)
-    alike = [name for name in folders if is_split_folder(name)]
-    inner = {name: set(_by_folder(inside)[1]) for name, inside in folders.items()}
+    top = _unwrapped(top)
+    inner = {name: set(inside.folders) for name, inside in top.folders.items()}
+    alike = [name for name in inner if is_split_folder(name)]
     # A lone "train" among other folders is a vehicle, unless they are divided as it is.
     shared = any(inner[a] & inner[b] - {"images"} for a in alike for b in inner if a != b)
     several = len(alike) > 1 and any(inner[name] for name in alike)
-    if not alike or not (len(alike) == len(folders) or shared or several):
+    if not alike or not (len(alike) == len(inner) or shared or several):
         name = tree.shown.name
-        return {named or (name if is_split_folder(name) else "train"): found}
-    if named and len(folders) > 1:
-        raise UsageError(f"{tree.shown} has the splits {listing(folders)}. Leave out '{named}='.")
-    _warn_of_loose(tree, loose, warnings)
-    return {named or name: _inside(name, inside) for name, inside in folders.items()}
+        return {named or (name if is_split_folder(name) else "train"): top}
+    if named and len(inner) > 1:
+        raise UsageError(f"{tree.shown} has the splits {listing(inner)}. Leave out '{named}='.")
+    _warn_of_loose(tree, top, warnings)
+    return {
+        named or name: inside.folders[name]
+        if inner[name] == {name} and not inside.loose
+        else inside
+        for name, inside in top.folders.items()
+    }
 
 
-def _inside(split: str, found: _Found) -> _Found:
-    loose, folders = _by_folder(found)
-    return folders[split] if list(folders) == [split] and not loose else found
+def _labelled(tree: Tree, split: _Folder, warnings: list[str]) -> list[_Picture]:
+    if not split.folders:
+        return [_Picture(tree, path, None) for path in split.loose]
+    _warn_of_loose(tree, split, warnings)
+    return [_Picture(tree, path, name) for name, f in split.folders.items() for path in f.paths()]
 
 
-def _labelled(tree: Tree, found: _Found, warnings: list[str]) -> list[_Picture]:
-    loose, folders = _by_folder(found)
-    if not folders:
-        return [_Picture(tree, path, None) for _, path in loose]
-    _warn_of_loose(tree, loose, warnings)
-    return [_Picture(tree, path, name) for name, inside in folders.items() for _, path in inside]
-
-
-def _warn_of_loose(tree: Tree, loose: _Found, warnings: list[str]) -> None:
-    if loose:
-        names = listing((str(tree.show(path)) for _, path in loose), 3)
-        warnings.append(f"Left out {plural(len(loose), 'image')} in no class folder: {names}.")
+def _warn_of_loose(tree: Tree, folder: _Folder, warnings: list[str]) -> None:
+    if loose := [str(tree.show(path)) for path in folder.loose]:
+        count = plural(len(loose), "image")
+        warnings.append(f"Left out {count} in no class folder: {listing(loose, 3)}.")
 
 
 def _classes(splits: dict[str, list[_Picture]], notes: list[str], warnings: list[str]) -> list[str]:

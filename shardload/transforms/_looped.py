@@ -1,6 +1,8 @@
 """Steps that are not ours, run on one sample at a time on the CPU, as a data set would."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,9 +36,24 @@ def _conversion(step: Any, depth: int = 5) -> str | None:
     return next(filter(None, (_conversion(part, depth - 1) for part in parts if depth)), None)
 
 
-def keeps_places(step: Any) -> bool:
+def check_for_pairs(step: Any) -> None:
+    if is_v2(step) or _keeps_places(step):
+        return
+    if name_of(step):
+        raise UsageError(
+            f"{name_of(step)} of torchvision.transforms could move a picture from under its boxes."
+            " Use its namesake in torchvision.transforms.v2."
+        )
+    try:
+        with suppress(ValueError):  # a built-in may have no signature
+            inspect.signature(step).bind("image", "target")
+    except TypeError:
+        raise UsageError(f"On COCO a transform takes (image, target); {step!r} does not.") from None
+
+
+def _keeps_places(step: Any) -> bool:
     inner = getattr(step, "transforms", None)
-    return all(map(keeps_places, inner)) if inner and name_of(step) else name_of(step) in _IN_PLACE
+    return all(map(_keeps_places, inner)) if inner and name_of(step) else name_of(step) in _IN_PLACE
 
 
 @dataclass

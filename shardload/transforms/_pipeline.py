@@ -9,8 +9,8 @@ import torch
 from shardload._errors import UsageError, warn
 from shardload.transforms._base import Draws, Transform
 from shardload.transforms._images import ImageTransform, Targets
-from shardload.transforms._looped import Looped, expects_pil, keeps_places
-from shardload.transforms._torchvision import flattened, is_v2, name_of, translated
+from shardload.transforms._looped import Looped, check_for_pairs, expects_pil
+from shardload.transforms._torchvision import flattened, name_of, translated
 from shardload.transforms._values import BYTE_UNITS, Normalize, ToFloat
 
 
@@ -71,16 +71,13 @@ def _planned(given: list[Any], paired: bool) -> list[Transform | Looped]:
         if isinstance(step, Transform):
             steps.append(step)
             continue
-        # Targets stay right only through ours, and a pair is still a pair after any step.
+        # A pair is still a pair after any step, and v1's geometry would leave its target behind.
         ours = translated(step) if not loop or paired else None
         if ours is not None:
             steps += ours
             continue
-        if paired and name_of(step) and not is_v2(step) and not keeps_places(step):
-            raise UsageError(
-                f"{name_of(step)} of torchvision.transforms could move a picture from under its"
-                " boxes. Use its namesake in torchvision.transforms.v2."
-            )
+        if paired:
+            check_for_pairs(step)
         if loop:
             loop.steps.append(step)
             continue

@@ -58,6 +58,11 @@ def _equals(step: Any) -> list[Transform] | None:
             return [_ToBytes()]
         case "ConvertImageDtype" | "ToDtype":
             return [ToFloat(step.dtype, getattr(step, "scale", True))]
+        case "ObjectDetection":  # this and the next are what `weights.transforms()` gives
+            return [ToFloat()]
+        case "ImageClassification" if step.antialias:
+            sizes = [Resize(step.resize_size, step.interpolation), CenterCrop(step.crop_size)]
+            return [*sizes, ToFloat(), Normalize(step.mean, step.std)]
         case "Normalize":
             return [Normalize(step.mean, step.std)]
         case "RandomHorizontalFlip":

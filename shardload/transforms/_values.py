@@ -18,7 +18,7 @@ BYTE_UNITS = (
 
 
 class ToFloat(ImageTransform):
-    """Integers are divided by their type's maximum, so uint8 lands in [0, 1]."""
+    """Integers of 8 or 16 bits are divided by their type's maximum: uint8 lands in [0, 1]."""
 
     def __init__(self, dtype: torch.dtype = torch.float32, scale: bool = True) -> None:
         super().__init__()
@@ -31,6 +31,11 @@ class ToFloat(ImageTransform):
             return [self.on_batch(image, draws) for image in batch]
         if not self.scale or batch.is_floating_point() or batch.dtype == torch.bool:
             return batch.to(self.dtype)
+        if batch.itemsize > 2:
+            raise UsageError(
+                f"ToFloat cannot tell what white is in {batch.dtype}. Store pictures as uint8, or"
+                " pass scale=False."
+            )
         if batch.is_cuda and self.dtype == torch.get_default_dtype():
             return batch / torch.iinfo(batch.dtype).max  # one kernel
         wide = batch.to(torch.promote_types(self.dtype, torch.float32))
