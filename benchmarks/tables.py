@@ -45,6 +45,22 @@ def torch_loaders(dataset, batch_size, device):
         )
 
 
+class Resident:
+    def __init__(self, x, y, batch_size):
+        self.x, self.y, self.batch_size = x, y, batch_size
+
+    def __iter__(self):
+        for index in torch.randperm(len(self.x), device=self.x.device).split(self.batch_size):
+            yield self.x[index], self.y[index]
+
+
+def link_speed(device):
+    source = torch.ones(1 << 28, dtype=torch.uint8).pin_memory()
+    copies = ((source.to(device, non_blocking=True),) for _ in range(20))
+    source.to(device)
+    return samples_per_second(copies, 0.05, device)
+
+
 def compare(name, device, seconds):
     rows, columns, batch_size, shard_counts = TABLES[name]
     x, y = table(rows, columns)
@@ -57,6 +73,8 @@ def compare(name, device, seconds):
         loaders[f"shardload, {count} shards"] = ours(ds, cache="none")
     if device != "cpu":
         loaders['shardload, cache="device"'] = ours(ds, cache="device")
+        loaders["resident tensor, by hand"] = Resident(x.to(device), y.to(device), batch_size)
+        print(f"\nThe host-to-GPU link allows {link_speed(device) / x[0].nbytes:,.0f} rows/s")
 
     def arrive(batch):
         return [tensor.to(device, non_blocking=True) for tensor in batch]

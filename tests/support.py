@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -36,9 +37,14 @@ def command(*arguments, **options):
     return done
 
 
+def free_ports(count):
+    with ExitStack() as held:
+        servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in servers]
+
+
 def torchrun(ranks, *arguments, **options):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    (port,) = free_ports(1)
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     return python(
         *launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *arguments, **options

@@ -1,10 +1,11 @@
 """The `shardload` command. Each command imports its work late, so that `--help` is quick."""
 
+import re
 import sys
 
 import typer
 
-from shardload._cli import convert, info, verify
+from shardload._cli import convert, export, info, verify
 from shardload._errors import ShardloadError
 from shardload._text import printable
 
@@ -17,13 +18,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (convert, info, verify):
+for module in (convert, info, verify, export):
     app.command(module.__name__.rpartition(".")[2], epilog=module.EXAMPLES)(module.command)
 
 
 def main() -> None:
     try:
-        app(prog_name="shardload")
+        app(_with_ray_address(sys.argv[1:]), prog_name="shardload")
     except ShardloadError as error:
         print("\n".join(map(printable, f"error: {error}".split("\n"))), file=sys.stderr)
         sys.exit(1)
+
+
+def _with_ray_address(arguments: list[str]) -> list[str]:
+    """Typer has no option whose value may be left out, so spell out what a bare `--ray` means."""
+    return [
+        "--ray=auto" if word == "--ray" and not re.fullmatch(r"auto|local|.+:\d+", after) else word
+        for word, after in zip(arguments, [*arguments[1:], ""], strict=False)
+    ]

@@ -37,6 +37,10 @@ def command(
         str | None, _option("--shard-size", "SIZE", "Largest shard. Default: 32MB.")
     ] = None,
     force: Annotated[bool, _option("--force", None, "Convert even if nothing changed.")] = False,
+    ray: Annotated[
+        str | None,
+        _option("--ray", "[ADDRESS]", "Run on a Ray cluster that shares these files' paths."),
+    ] = None,
     target: Annotated[
         list[str] | None,
         _option(

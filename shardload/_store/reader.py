@@ -27,6 +27,8 @@ from shardload._store.shard import MappedShard
 
 MAP_AT_OPEN = 2048  # shards; with more, each is mapped when it is first read
 MAX_MAPS = 16_384  # Linux gives a process 65,530
+_SWEEP_AFTER = 0.04  # of the split has been read cold
+_SWEEP_RATE = 24  # bytes of whole shards for each byte of rows
 
 
 def open_split(folder: Folder, split: str | None = None) -> SplitReader:
@@ -53,8 +55,10 @@ class SplitReader:
         self.folder, self.manifest, self.name = folder, manifest, split
         self.schema, self.split = manifest.schema, manifest.splits[split]
         self.starts = offsets_of([shard.rows for shard in self.split.shards])
+        self._bytes = self.split.bytes
         self._maps = self._new_maps()
         self._reads, self._reads_ahead = Pager(), Pager()
+        self._cold_bytes = self._swept_shards = 0  # threads may miscount these, which is harmless
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -73,6 +77,7 @@ class SplitReader:
             for maps, places, homes, within in self._located(rows):
                 if self._reads.cold:
                     _ask_for_rows(maps, fields, homes, within)
+                    self._sweep(maps, len(homes) * self.row_bytes(fields))
                 for field in fields:
                     if not field.dense:
                         views = row_views(maps, field, homes, within)
@@ -124,7 +129,7 @@ class SplitReader:
         """A row's size; with ragged fields, an upper estimate of the mean."""
         if all(field.dense for field in fields):
             return max(1, sum(field.item_bytes for field in fields))
-        return max(1, self.split.bytes // max(1, len(self)))
+        return max(1, self._bytes // max(1, len(self)))
 
     def map_if_few(self) -> None:
         if len(self.split.shards) <= MAP_AT_OPEN:
@@ -142,6 +147,16 @@ class SplitReader:
         with suppress(StorageError):
             return read_manifest(self.folder).files() != self.manifest.files()
         return False
+
+    def _sweep(self, maps: Maps, size: int) -> None:
+        """Data that fits in RAM comes in sooner by whole shards, once much of it is wanted."""
+        self._cold_bytes += size
+        shards, total = self.split.shards, self._bytes
+        due = int((self._cold_bytes / total - _SWEEP_AFTER) * _SWEEP_RATE * len(shards))
+        if self._swept_shards < min(due, len(shards)) and 2 * total < usable_memory():
+            first, self._swept_shards = self._swept_shards, due
+            for mapped in filter(None, map(maps.mapped.get, range(first, due))):
+                ask_for(np.array([mapped.bytes.ctypes.data]), mapped.bytes.size)
 
     def _new_maps(self) -> Maps:
         assert isinstance(self.folder, LocalFolder)

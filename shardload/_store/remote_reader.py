@@ -51,7 +51,7 @@ class RemoteReader(SplitReader):
 
     @property
     def _fits(self) -> bool:
-        return self.split.bytes <= self.cache.limit
+        return self._bytes <= self.cache.limit
 
     def _want(self, numbers: Sequence[int]) -> None:
         absent = [number for number in numbers if not self.cache.keep(self.split.shards[number])]

@@ -1,0 +1,220 @@
+"""Data sets behind URLs: a plain HTTP server with planted faults, and a real S3 server."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import pytest
+import torch
+from numbered import flat, labels
+from servers import Corrupting, Files, SeaweedFS, end, wait_for
+from support import ROOT, command, free_ports, python
+
+import shardload
+from shardload import DataLoader, StorageError, UsageError
+from shardload._store import remote
+
+ROWS, SHARDS = 12_000, 48
+ARRAYS = {"x": np.arange(ROWS, dtype=np.float32)[:, None].repeat(1000, 1), "y": np.arange(ROWS)}
+SHARD_SIZE = ROWS // SHARDS * 4008
+QUARTER = SHARD_SIZE * SHARDS // 4
+RANK = ROOT / "tests" / "jobs" / "remote_rank.py"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    shardload.convert(ARRAYS, folder / "ds", shard_size=SHARD_SIZE)
+    for node in "ab":  # the same data by two more paths, to tell who fetched what
+        (folder / node).symlink_to("ds")
+    return folder
+
+
+@pytest.fixture
+def http(folder):
+    server = Files(folder)
+    yield server
+    server.stop()
+
+
+def size_of(cache):
+    sizes = {}
+    for path in cache.glob("*/*"):
+        with suppress(FileNotFoundError):
+            sizes[path.name.partition(".")[0]] = path.stat().st_size
+    return sum(sizes.values())
+
+
+@contextmanager
+def staying_within(cache, limit):
+    done, sizes = threading.Event(), [0]
+
+    def watch():
+        while not done.wait(0.005):
+            sizes.append(size_of(cache))
+
+    threading.Thread(target=watch).start()
+    try:
+        yield
+    finally:
+        done.set()
+    assert 0 < max(sizes) <= limit
+
+
+def seen_by(folder, ranks):
+    return sorted(flat(json.loads((folder / f"seen-{r}.json").read_text()) for r in range(ranks)))
+
+
+@pytest.mark.filterwarnings("ignore:shuffle=True reads")
+@pytest.mark.parametrize("shuffle", [False, True, "blocks"])
+@pytest.mark.parametrize("limit", [None, QUARTER])
+def test_every_order_reads_right_through_any_cache(http, tmp_path, shuffle, limit):
+    ds = shardload.open(f"{http.url}/ds", cache_dir=tmp_path, cache_limit=limit)
+    assert len(ds) == ROWS and ds.stats("y").max == ROWS - 1 and not http.sent
+    loader = DataLoader(pickle.loads(pickle.dumps(ds)), 500, shuffle, device="cpu")
+    with staying_within(tmp_path, limit or 5 * QUARTER):
+        assert np.array_equal(loader.gather(torch.cat([x for x, _ in loader])), ARRAYS["x"])
+    if limit is None:
+        assert len(http.sent) == SHARDS
+    assert not [t for t in threading.enumerate() if t.name.startswith("shardload")]
+
+
+def test_a_view_in_blocks_resumes_and_fetches_little_twice(http, tmp_path):
+    def loader(batch_size):
+        ds = shardload.open(f"{http.url}/ds", cache_dir=tmp_path, cache_limit=QUARTER)
+        return DataLoader(ds.random_split([0.9, 0.1])[0], batch_size, "blocks", device="cpu")
+
+    first, second = loader(100), loader(64)
+    before = [y.tolist() for _, (_, y) in zip(range(5), first, strict=False)]
+    second.load_state_dict(first.state_dict())
+    rows = flat(before + labels(second))
+    assert len(rows) == len(set(rows)) == 0.9 * ROWS
+    assert len(http.sent) < 1.6 * SHARDS
+
+
+def test_bad_downloads_are_tried_again(http, tmp_path):
+    http.faults += ["flipped", "busy", "cut", "busy", "flipped"]
+    ds = shardload.open(f"{http.url}/ds", cache_dir=tmp_path)
+    assert ds[7][1] == 7 and not http.faults
+    (cached,) = tmp_path.glob("*/*")
+    os.truncate(cached, 100)
+    assert shardload.open(f"{http.url}/ds", cache_dir=tmp_path)[8][1] == 8
+
+
+def test_what_stays_wrong_is_an_error(http, tmp_path, monkeypatch):
+    ds = shardload.open(f"{http.url}/ds", cache_dir=tmp_path)
+    http.faults += ["flipped"] * 4
+    with pytest.raises(StorageError, match=r"ds/train-.*\.arrow has checksum"):
+        ds[0]
+    with pytest.raises(StorageError, match="does not exist"):
+        shardload.open(f"{http.url}/other", cache_dir=tmp_path)
+    with pytest.raises(UsageError, match="Raise cache_limit"):
+        shardload.open(f"{http.url}/ds", cache_dir=tmp_path, cache_limit="1kB")
+    with pytest.raises(UsageError, match="check the URL"):
+        shardload.open("nonsense://data")
+    monkeypatch.setattr(remote, "PATIENCE", 0.5)
+    http.stop()
+    with pytest.raises(StorageError, match=r"\.arrow failed after .* Check the server"):
+        list(DataLoader(ds, 100, "blocks"))
+    assert not list(tmp_path.glob("*/*"))
+
+
+def test_a_killed_download_leaves_no_claim_and_other_files_stay(http, tmp_path):
+    (cache := tmp_path / "shardload-shards").mkdir()
+    (cache / f"{'0' * 16}.{QUARTER}.part").touch()
+    (cache / f"{'0' * 16}.lock").touch()
+    (cache / "mine.arrow").touch()
+    assert shardload.open(f"{http.url}/ds", cache_dir=tmp_path, cache_limit=QUARTER)[0][1] == 0
+    assert len(list(cache.iterdir())) == 2 and (cache / "mine.arrow").exists()
+
+
+@pytest.mark.parametrize("ranks_per_node", [1, 2])
+def test_two_nodes_cover_the_epoch_and_each_fetches_about_half(http, tmp_path, ranks_per_node):
+    (port,) = free_ports(1)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
+    launcher += [
+        f"--nproc-per-node={ranks_per_node}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    nodes = [
+        subprocess.Popen(
+            [
+                *launcher,
+                f"--node-rank={number}",
+                RANK,
+                f"{http.url}/{node}",
+                tmp_path / node,
+                str(QUARTER),
+                tmp_path / "seen",
+            ],
+            start_new_session=True,
+        )
+        for number, node in enumerate("ab")
+    ]
+    try:
+        assert [node.wait(200) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            end(node)
+    assert seen_by(tmp_path, 2 * ranks_per_node) == list(range(ROWS))
+    for node in "ab":
+        assert sum(path.startswith(f"/{node}/") for path in http.sent) <= 0.6 * SHARDS
+
+
+def test_converting_to_a_url_again_replaces_the_data_set(tmp_path):
+    url = (tmp_path / "out").as_uri()
+    for rows in (100, 100, 7):
+        assert shardload.convert({"y": np.arange(rows)}, url)[:][0].tolist() == list(range(rows))
+    assert len(list((tmp_path / "out").iterdir())) == 2
+    with pytest.raises(UsageError, match="did not write"):
+        shardload.convert({"y": np.arange(3)}, tmp_path.as_uri())
+
+
+def test_s3_through_a_restart_a_corrupt_download_and_a_killed_rank(tmp_path):
+    (home := tmp_path / "server").mkdir()
+    server, url, cache, ranks = SeaweedFS(home), "s3://data/ds.shards", tmp_path / "cache", []
+    environment = {**os.environ, **server.environment}
+
+    def s3(code):
+        return python("-c", f"import s3fs; s3 = s3fs.S3FileSystem(); {code}", env=environment)
+
+    def start_rank(rank, *hold):
+        arguments = [sys.executable, RANK, url, cache, str(QUARTER), tmp_path / "seen", *hold]
+        variables = {**environment, "RANK": str(rank), "WORLD_SIZE": "4"}
+        return subprocess.Popen(arguments, env=variables, start_new_session=True)
+
+    server.start()
+    try:
+        s3("s3.mkdir('data')")
+        np.savez(tmp_path / "ds.npz", **ARRAYS)
+        command(
+            "convert", tmp_path / "ds.npz", "-o", url, "--shard-size", SHARD_SIZE, env=environment
+        )
+        assert "12,000 samples" in command("info", url, env=environment).stdout
+        assert "ok" in command("verify", url, env=environment).stdout
+
+        with Corrupting(server.ports["s3.port"]) as proxy, staying_within(cache, QUARTER):
+            environment["AWS_ENDPOINT_URL"] = proxy.url
+            ranks += [start_rank(rank, "hold") for rank in range(4)]
+            wait_for(lambda: len(list(tmp_path.glob("*.held"))) == 4, "a batch on each rank")
+            server.stop()
+            for held in tmp_path.glob("*.held"):
+                held.unlink()
+            wait_for(lambda: len(list(cache.glob("*/*.part"))) >= 4, "stalled downloads")
+            end(ranks[1])  # with its locks held and its room claimed
+            server.start()
+            ranks.append(start_rank(1))
+            assert [rank.wait(200) for rank in ranks] == [0, -9, 0, 0, 0]
+            assert proxy.corrupted
+        assert seen_by(tmp_path, 4) == list(range(ROWS))
+    finally:
+        for process in (*ranks, server.process):
+            end(process)
+    done = command("verify", url, env={**environment, "AWS_MAX_ATTEMPTS": "1"}, check=False)
+    assert done.returncode == 1 and "Check the server" in done.stderr
