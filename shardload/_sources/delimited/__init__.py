@@ -16,7 +16,7 @@ from shardload._sources.table.wishes import like_files, like_schema
 NAME = "a text table"
 OPTIONS = table.OPTIONS | {"encoding", "delimiter", "quote", "escape", "comment"}
 OPTIONS |= {"header", "header_rows", "skip_rows", "skip_footer"}
-_SAMPLE_BYTES, _SAMPLED_FILES = 1 << 18, 4
+_SAMPLE_BYTES, _PREVIEW_BYTES, _SAMPLED_FILES = 1 << 18, 1 << 20, 4
 #: Parsing takes some 20 times a piece's size. Text columns cost a few calls each, so take more.
 _PIECE_BYTES = {"numbers": 1 << 19, "mixed": 1 << 21}
 
@@ -41,7 +41,8 @@ def plan(job: Job) -> Plan:
     layouts = [examine(Text(source.path, options.encoding), options) for source in job.inputs]
     names, positions = planner.united([(layout.text.path, layout.names) for layout in layouts])
     cutters = [Cutter(*pair, footer) for pair in zip(layouts, positions, strict=True)]
-    samples = [rows for cutter in cutters[:_SAMPLED_FILES] for rows in cutter.sample(_SAMPLE_BYTES)]
+    sampled = cutters[:_SAMPLED_FILES]
+    samples = [rows for cutter in sampled for rows in cutter.start(_SAMPLE_BYTES)]
     if len(cutters) <= _SAMPLED_FILES and not samples:
         raise UsageError(
             f"{job.inputs[0].path} has a header but no rows. Check that it is complete, or pass"
@@ -73,6 +74,7 @@ def plan(job: Job) -> Plan:
         names,
         [(layout.text.path, own) for layout, own in zip(layouts, positions, strict=True)],
         samples,
+        lambda: (rows for c in sampled for rows in c.start(_PREVIEW_BYTES, 8 // len(sampled))),
         parts,
         sum(layout.text.size() for layout in layouts),
         remarks,

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from shardload._errors import UsageError
-from shardload._sources.delimited.scan import Dialect, Records, find_quoted, scan
+from shardload._sources.delimited.scan import Dialect, Quoted, Records, find_quoted, scan
 from shardload._sources.options import Options
 
 NAMES = {b"\t": "tab", b";": "semicolon", b"|": "pipe", b",": "comma", b" ": "space"}
@@ -56,10 +56,14 @@ def usual_width(records: Records, comment: bytes = b"#") -> tuple[int, np.ndarra
     starts = np.frombuffer(records.text, np.uint8)[records.offsets[:-1]]
     filled = records.used() > 0
     solid = np.flatnonzero(filled & (starts != comment[0])) if comment else np.empty(0, np.int64)
-    if 2 * len(solid) < filled.sum() and (records.widths()[filled] > 1).all() or not len(solid):
+    if (2 * len(solid) < filled.sum() and (records.widths()[filled] > 1).all()) or not len(solid):
         solid = np.flatnonzero(filled)  # values that start with the sign, such as colours
     counts = np.bincount(records.widths()[solid], minlength=2)
-    if counts[1] <= 10 and counts[2:].sum() > 1:  # titles may outnumber a small table's rows
+    first = records.widths()[solid[:3]].tolist()
+    # Titles may outnumber a small table's rows, and so may the remains of a damaged one.
+    if (counts[1] <= 10 and counts[2:].sum() > 1) or (
+        first == first[:1] * 3 != [1] * 3 and len(first)
+    ):
         counts[1] = 0
     return len(counts) - 1 - int(counts[::-1].argmax()), solid
 
@@ -86,7 +90,7 @@ def _scored(
         share, whole = len(regular) / len(solid), len(regular) == len(solid)
         if delimiter in b" :~^":  # common inside values, so they need more proof
             numeric = (numbers.mean(axis=0) >= 0.5).mean()
-            headed = whole and not numbers[0].any() if len(last) == len(regular) else whole
+            headed = whole or (delimiter == b" " and regular[0] == solid[0] and share > 0.5)
             if not (numeric and headed) and (delimiter != b" " or numeric <= 0.5):
                 continue
             if delimiter != b" " and re.match(rb"[^a-zA-Z\r\n]*[\r\n]", head):
@@ -99,17 +103,20 @@ def _quoting(head: bytes, delimiter: bytes, quote: bytes | None, escape: bytes |
         quote, lines = b'"', head.count(b"\n") or head.count(b"\r")
         if b"'" in head:
             single, double = (find_quoted(head, Dialect(delimiter, q)) for q in (b"'", b'"'))
-            regular = single.broken is None and len(single.opens) > max(1, len(double.opens))
-            commas = any(
-                delimiter in head[a:b] for a, b in zip(single.opens, single.closes, strict=True)
-            )
-            if regular and (2 * len(single.opens) >= lines or commas):
-                quote = b"'"
+            cells = _count_quoted(single)
+            if single.broken is None and cells > max(1, _count_quoted(double)):
+                signs = np.frombuffer(head, np.uint8)[single.inside].tobytes()
+                quote = b"'" if 2 * cells >= lines or (delimiter and delimiter in signs) else quote
     if escape is None and quote and b"\\" + quote in head:
         plain, escaped = (find_quoted(head, Dialect(delimiter, quote, e)) for e in (b"", b"\\"))
         faults = [(q.broken is not None) + (q.unclosed is not None) for q in (plain, escaped)]
         escape = b"\\" if faults[1] < faults[0] else b""
     return Dialect(delimiter, quote, b"" if escape == quote else escape or b"")
+
+
+def _count_quoted(quoted: Quoted) -> int:
+    inside = quoted.inside
+    return 0 if inside is None else int(np.count_nonzero(inside[:-1] > inside[1:]))
 
 
 def _is_one_column_with_commas(head: bytes, options: Options) -> bool:

@@ -243,7 +243,7 @@ class _Top:
         below = next((record for record in self.solid if record > header), None)
         if rows is None and below is not None and below != self.solid[-1]:
             words, values = self._counts(below)
-            if words > 1 and not values:
+            if words and not values and len(self.typed) > 1:
                 raise UsageError(
                     f"{self.text.path}: both {self._at(header)} and {self._at(below)} look like"
                     " headers. Pass --header-rows 2 to join them, as for a row of units, or"

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -48,10 +48,10 @@ class Cutter:
         self.layout, self.positions, self.skip_footer = layout, positions, skip_footer
         self.footer: str | None = None  # what to tell of it, once the end has been reached
 
-    def sample(self, size: int) -> list[Rows]:
+    def start(self, size: int, count: int = 1) -> Iterator[Rows]:
         with closing(self.pieces(size)) as pieces:
-            piece = next(pieces, None)
-        return [Rows(piece.text, piece.line, self.layout.shape, self.positions)] if piece else []
+            for piece in islice(pieces, count):
+                yield Rows(piece.text, piece.line, self.layout.shape, self.positions)
 
     def parts(self, split: str, size: int, rows: int, scratch: Path) -> Iterator[Part]:
         """Parts of at most `rows` rows, or one piece. Text that had to be decoded waits on disk."""
@@ -124,12 +124,9 @@ class Cutter:
                 f" line {first}: {shown(records.raw(footer[0]))}. --skip-footer 0 keeps them."
             )
         rows = filled[: len(filled) - len(footer)]
-        if shape.width == 1 and not footer:  # "" is a missing value, as pandas writes it
-            rows += (
-                np.searchsorted(records.offsets, records.quoted.opens[-1:], "right")
-                .__sub__(1)
-                .tolist()
-            )
+        if shape.width == 1 and not footer:  # pandas writes a missing value as ""
+            tail = range(max(rows, default=-1) + 1, len(records))
+            rows += [record for record in tail if records.raw(record).strip()]
         return (
             text[: min(records.offsets[max(rows) + 1], len(text.rstrip(b"\x1a")))] if rows else b""
         )

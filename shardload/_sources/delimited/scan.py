@@ -25,11 +25,10 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Quoted:
-    """Positions of the quotes round each quoted cell, and of the bytes that only escape."""
+    """Where a text's quoted cells are."""
 
-    opens: np.ndarray
-    closes: np.ndarray
-    escapes: np.ndarray
+    inside: np.ndarray | None  # a mask, from each opening quote to just before its closing one
+    escapes: np.ndarray  # positions of the bytes that only escape
     unclosed: int | None = None  # a cell that the text ends in
     broken: int | None = None  # the first cell that starts with a quote but does not end with one
 
@@ -90,10 +89,9 @@ def last_record_end(text: bytes, dialect: Dialect) -> int:
     while True:
         end = text.rfind(b"\n", 0, stop)
         end = max(end, text.rfind(b"\r", end + 1, stop))
-        before = int(np.searchsorted(quoted.opens, end)) - 1
-        if before < 0 or quoted.closes[before] < end:
+        if end < 0 or quoted.inside is None or not quoted.inside[end]:
             return end + 1
-        stop = int(quoted.opens[before])
+        stop = end - int(quoted.inside[end::-1].argmin() or end)
 
 
 def scan(text: bytes, dialect: Dialect) -> Records:
@@ -107,14 +105,10 @@ def scan(text: bytes, dialect: Dialect) -> Records:
         marks[1:] |= blank[1:] & ~(blank | breaks)[:-1]
     elif dialect.delimiter:
         marks = breaks | (data == dialect.delimiter[0])
-    ends, multiline = np.flatnonzero(marks), _NONE
-    if len(quoted.opens):
-        holders, after = np.searchsorted(ends, quoted.opens), np.searchsorted(ends, quoted.closes)
-        if (inner := after - holders).any():
-            passed = np.cumsum(inner) - inner
-            inside = np.arange(inner.sum()) + np.repeat(holders - passed, inner)
-            multiline = ends[inside][breaks[ends[inside]]]
-            ends, holders = np.delete(ends, inside), holders - passed
+    multiline = _NONE
+    if quoted.inside is not None:
+        multiline, marks = np.flatnonzero(breaks & quoted.inside), marks > quoted.inside
+    ends = np.flatnonzero(marks)
     lasts = np.flatnonzero(breaks.take(ends))
     firsts, offsets = np.append(0, lasts + 1), np.append(0, ends[lasts] + 1)
     ends = ends.astype(np.int32)
@@ -124,9 +118,11 @@ def scan(text: bytes, dialect: Dialect) -> Records:
     if b"\r" in text:
         ends[lasts] -= (ends[lasts] > starts[lasts]) & (data[ends[lasts] - 1] == CR)
     if b" " in text or (dialect.delimiter != b"\t" and b"\t" in text):
-        _trim(data, starts, ends)
-    if len(quoted.opens):
-        starts[holders], ends[holders] = quoted.opens + 1, quoted.closes
+        _trim(data, marks, starts, ends)
+    if quoted.inside is not None:
+        wrapped = quoted.inside.take(starts)
+        starts += wrapped
+        ends -= wrapped
     if len(quoted.escapes):
         data = np.delete(data, quoted.escapes)
         for bounds in (starts, ends):
@@ -135,8 +131,11 @@ def scan(text: bytes, dialect: Dialect) -> Records:
     return Records(text, Cells(data, starts, ends), firsts, offsets, quoted, multiline)
 
 
-def _trim(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
+def _trim(data: np.ndarray, marks: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
     blank = (data == SPACE) | (data == TAB)
+    blanks, borders = _bits(blank), _bits(marks) | _bits(data == CR)
+    if not ((blanks & _next(borders, 1)) | (_next(blanks) & borders)).any():
+        return
     for bounds, step, look in ((starts, 1, 0), (ends, -1, -1)):
         some = np.flatnonzero(blank.take(bounds + look if look else bounds))
         some = some[starts[some] < ends[some]]
@@ -151,33 +150,53 @@ def _trim(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
 def find_quoted(text: bytes, dialect: Dialect) -> Quoted:
     """A quote counts only round a whole cell, so that 5" and O'Brien are plain text."""
     if not dialect.quote or dialect.quote not in text:
-        return Quoted(_NONE, _NONE, _NONE)
+        return Quoted(None, _NONE)
     if dialect.escape and dialect.escape in text:
         return _find_one_by_one(text, dialect)
     data = np.frombuffer(text, np.uint8)
-    quotes = np.flatnonzero(data == dialect.quote[0])
-    opens, closes = quotes[::2], quotes[1::2]
-    doubled = opens[1:] == closes[: len(opens) - 1] + 1
-    escapes = opens[1:][doubled]
-    if len(escapes):
-        opens = opens[np.append(True, ~doubled)]
-        closes = closes[np.append(~doubled, True)[: len(closes)]]
-    border = np.zeros(256, bool)
-    border[list(dialect.delimiter + b"\r\n")] = True
-    if not (
-        border[data[opens[opens > 0] - 1]].all()
-        and border[data[closes[closes < len(data) - 1] + 1]].all()
-    ):
+    quotes = _bits(data == dialect.quote[0])
+    inside, border = _odd_so_far(quotes), quotes.copy()
+    for sign in dialect.delimiter + b"\n" + b"\r" * (b"\r" in text):
+        border |= _bits(data == sign)
+    border[-1] |= np.uint64(1 << len(text) % 64)  # the end of the text
+    opens, closes = quotes & inside, quotes & ~inside
+    if (opens & ~_next(border, 1)).any() or (_next(closes) & ~border).any():
         return _find_one_by_one(text, dialect)
-    if len(opens) > len(closes):
-        return Quoted(opens[:-1], closes, escapes[escapes < opens[-1]], int(opens[-1]))
-    return Quoted(opens, closes, escapes)
+    doubled, mask, unclosed = opens & _next(closes), _mask(inside, len(text)), None
+    escapes = np.flatnonzero(_mask(doubled, len(text))) - 1 if doubled.any() else _NONE
+    if mask[-1]:
+        unclosed = int(np.flatnonzero(_mask(opens & ~doubled, len(text)))[-1])
+        mask[unclosed:], escapes = False, escapes[escapes < unclosed]
+    return Quoted(mask, escapes, unclosed)
+
+
+def _bits(mask: np.ndarray) -> np.ndarray:
+    """A mask in words of 64 bits, with at least one bit to spare."""
+    words = np.zeros(len(mask) // 64 + 1, "<u8")
+    words.view(np.uint8)[: -(-len(mask) // 8)] = np.packbits(mask, bitorder="little")
+    return words
+
+
+def _mask(words: np.ndarray, count: int) -> np.ndarray:
+    return np.unpackbits(words.view(np.uint8), count=count, bitorder="little").view(bool)
+
+
+def _next(words: np.ndarray, first: int = 0) -> np.ndarray:
+    """Each bit moved to the next position."""
+    return (words << 1) | np.append(np.uint64(first), words[:-1] >> 63)
+
+
+def _odd_so_far(words: np.ndarray) -> np.ndarray:
+    for shift in (1, 2, 4, 8, 16, 32):
+        words = words ^ (words << shift)
+    words[1:] ^= -np.bitwise_xor.accumulate(words >> 63)[:-1]
+    return words
 
 
 def _find_one_by_one(text: bytes, dialect: Dialect) -> Quoted:
     cell, escaped, blanks = _patterns(dialect)
     borders = dialect.delimiter + (b"\t\r\n" if dialect.delimiter == b" " else b"\r\n")
-    opens, closes, escapes, unclosed, broken = [], [], [], None, None
+    quotes, escapes, unclosed, broken = np.zeros(len(text), bool), [], None, None
     start = text.find(dialect.quote)
     while start >= 0:
         before, end = start, start + 1
@@ -191,11 +210,11 @@ def _find_one_by_one(text: bytes, dialect: Dialect) -> Quoted:
                 break
             else:
                 end = found.end()
-                opens.append(start)
-                closes.append(found.end(1))
+                quotes[start] = quotes[found.end(1)] = True
                 escapes += [m.start() for m in escaped.finditer(text, start + 1, found.end(1))]
         start = text.find(dialect.quote, end)
-    return Quoted(*(np.array(p, np.int64) for p in (opens, closes, escapes)), unclosed, broken)  # type: ignore[misc]
+    inside_quotes = _mask(_odd_so_far(_bits(quotes)), len(text))
+    return Quoted(inside_quotes, np.array(escapes, np.int64), unclosed, broken)
 
 
 @cache

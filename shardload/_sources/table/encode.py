@@ -13,7 +13,14 @@ from shardload._sources.protocol import Batches
 from shardload._sources.table.block import NO_DATE, Block, Parsed
 from shardload._sources.table.cells import Cells, flags_of, matching, values_of
 from shardload._sources.table.columns import Column
-from shardload._sources.table.spelling import Missing, Reading, is_marker, plain_number, tidy
+from shardload._sources.table.spelling import (
+    GARBLED_NAN,
+    Missing,
+    Reading,
+    is_marker,
+    plain_number,
+    tidy,
+)
 from shardload._sources.table.tally import Sighting, Tally, shown
 from shardload._store.fields import MISSING_CLASS, Batch, Field, Ragged, as_numbers
 
@@ -119,6 +126,9 @@ class Encoder:
     def _parse(self, block: Block, numbers: np.ndarray, reading: Reading) -> Parsed:
         parsed = block.parse(numbers, reading, self.recipe.missing)
         self.tally.markers |= parsed.markers
+        for number in numbers.tolist() if any(map(GARBLED_NAN.fullmatch, parsed.markers)) else []:
+            rows = np.flatnonzero(block.cells(number).matching(r"(?i)\d[.,]nan"))
+            self._saw("garbled", block, number, rows)
         if len(parsed.absent):
             counts = np.bincount(parsed.absent % len(numbers), minlength=len(numbers))
             some = counts > 0
@@ -226,7 +236,7 @@ class Encoder:
         self.tally.absent[number] += block.rows - len(rows)
         if len(rows) < block.rows and column.field == "y":
             self._saw("no label", block, number, np.flatnonzero(lengths == 0))
-        if not column.reading.padded:
+        if not (column.reading.padded or column.reading.declared):
             self._count_numbers(block, number, strings, which, rows)
         found = pc.index_in(strings, self.known[number])
         places, new = values_of(found, np.int32).astype(np.int64), found.is_null()

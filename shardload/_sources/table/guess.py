@@ -6,11 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from shardload._errors import UsageError
 from shardload._sources.table.block import Block
 from shardload._sources.table.spelling import BOOLEANS, PADDED, Reading, tidy, unit_of, value_of
 from shardload._sources.table.wishes import Wishes
 
 _NUMBERS = {mark: Reading(decimal=mark, grouped=True, padded=True) for mark in ".,"}
+MAX_TEXT_COLUMNS = 10_000  # each is handled by itself, unlike columns of numbers
+_ORDERS = ("ymd", "dmy", "mdy")
+_SAMPLE_ROWS = 300  # later cells that do not fit come back as examples
 
 
 def is_stray(fitting: int, others: int) -> bool:
@@ -34,8 +38,12 @@ class Guesser:
         open_columns = np.array([c for c in wishes.kept if c not in typed], np.int64)
         for block in samples:
             if len(some := open_columns[block.positions[open_columns] >= 0]):
-                misfits = block.parse(some, Reading(), wishes.missing).misfits
-                for column in np.unique(some[misfits % len(some)]).tolist():
+                first = block.only(np.arange(min(block.rows, _SAMPLE_ROWS)))
+                misfits = first.parse(some, Reading(), wishes.missing).misfits
+                odd = np.unique(some[misfits % len(some)])
+                if len(odd) > MAX_TEXT_COLUMNS:
+                    _refuse_too_many(first, odd, wishes)
+                for column in odd.tolist():
                     self.evidence(column)
 
     def evidence(self, column: int) -> Counter[str]:
@@ -43,7 +51,7 @@ class Guesser:
             texts: Counter[str] = Counter()
             for block in self.samples:
                 if block.positions[column] >= 0:
-                    texts.update(block.cells(column).texts())
+                    texts.update(block.cells(column)[:_SAMPLE_ROWS].texts())
             self.examples[column] = Counter()
             for text, count in texts.items():
                 if not self.wishes.missing.covers(text):
@@ -71,22 +79,24 @@ class Guesser:
 
     def _reading(self, column: int, mark: str) -> Reading:
         asked = self.wishes.kind(column)
-        if asked == "string":
-            return Reading("string", padded=True)
-        if column in self.typed:
-            return (
-                self.typed[column] if asked in (None, self.typed[column].kind) else Reading(asked)
+        if column in self.typed and asked in (None, self.typed[column].kind):
+            return self.typed[column]
+        if column in self.typed and self.typed[column].kind == "array":
+            raise UsageError(
+                f"Column {self.wishes.names[column]!r} holds lists; leave out its --type."
             )
+        if asked == "string":
+            return Reading("string", declared=True)
         if asked == "bool":
             return Reading("bool")
-        numeric = asked == "number" or column in self.wishes.targets
-        if column not in self.examples and asked != "date":
+        numeric = asked == "number"
+        if column not in self.examples and column not in self.typed and asked != "date":
             return Reading(decimal=mark, padded=numeric)
         texts = self.evidence(column)
         if not asked and texts and all(text.lower() in BOOLEANS for text in texts):
             return Reading("bool")
         padded = any(map(PADDED.fullmatch, texts))
-        if padded and not (asked or numeric) and not any("." in t or "," in t for t in texts):
+        if padded and not asked and not any("." in t or "," in t for t in texts):
             return Reading("string", padded=True)
         candidates = []
         if asked != "date":
@@ -110,7 +120,13 @@ class Guesser:
         return Reading("string")
 
 
-_ORDERS = ("ymd", "dmy", "mdy")
+def _refuse_too_many(block: Block, odd: np.ndarray, wishes: Wishes) -> None:
+    misfits = block.parse(odd, Reading(decimal=",", padded=True), wishes.missing).misfits
+    if (count := len(np.unique(misfits % len(odd)))) > MAX_TEXT_COLUMNS:
+        raise UsageError(
+            f"{block.place(0)}: {count:,} columns hold something other than plain numbers, over the"
+            f" limit of {MAX_TEXT_COLUMNS:,}. Check --delimiter and --missing, or use --drop."
+        )
 
 
 def _best(candidates: list[Reading], texts: Counter[str]) -> tuple[Reading, list[str]]:

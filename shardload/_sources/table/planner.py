@@ -38,6 +38,8 @@ class Table:
     #: Each file, and each column's position in it, or -1.
     files: list[tuple[object, np.ndarray]]
     samples: list[Block]
+    #: A few megabytes more, whose categories spare most tables a second writing.
+    preview: Callable[[], Iterable[Block]]
     #: Parts that fill about one shard each, from a row's bytes there and whether it has strings.
     parts: Callable[[float, bool], Iterable[Part]]
     work: float | None
@@ -74,7 +76,6 @@ class _Planner:
         unsuitable = {c for c, r in self.readings.items() if r.kind in ("date", "array")}
         unsuitable |= {c for c, asked in wishes.types.items() if asked in ("index", "text")}
         self.why_target = wishes.take_default_target(table.indices | unsuitable)
-        self.readings = self.guesser.readings()
         self.tried = set(self.readings.items())
         self.free_text: set[int] = set()
         self.not_integers: set[int] = set()
@@ -89,7 +90,7 @@ class _Planner:
     def first_plan(self) -> Plan:
         self._arrange()
         encoder = encode.Encoder(self._recipe(self._schema()), self._known_arrays())
-        for block in self.table.samples:
+        for block in self.table.preview() if self.known else self.table.samples:
             encoder.encode(block)
         tally = encoder.tally
         self.not_integers |= set(tally.of("no integer"))
@@ -228,7 +229,7 @@ class _Planner:
         tally, misfits = self.tally, self.tally.of("misfit")
         for number, seen in misfits.items():
             self.guesser.evidence(number).update(text.strip() for text in seen.examples)
-        guessed, changed = self.guesser.readings(), set()
+        guessed, changed = self.guesser.readings() if misfits else {}, set()
         for number, reading in guessed.items():
             # Whether a column is mixed is for all rows to say, not for a sample.
             if (number, reading) not in self.tried and reading != Reading("string"):

@@ -157,7 +157,13 @@ class Report:
             self.notes.append(f"Read {listing(sorted(tally.markers))} as missing, except in text.")
 
     def _losses(self, columns: Sequence[Column], tally: Tally) -> None:
-        rounded = tally.of("rounded")
+        garbled, rounded = tally.of("garbled"), tally.of("rounded")
+        for column in [column for column in columns if column.number in garbled][:_MOST_ALIKE]:
+            seen = garbled[column.number]
+            self.warnings.append(
+                f"{_at(column, seen)}: {shown(seen.examples[0])} is partly NaN, so it was read as"
+                f" missing ({plural(seen.count, 'such cell')}). Correct it if you know the value."
+            )
         if lossy := [column for column in columns if column.number in rounded]:
             first, seen = lossy[0], rounded[lossy[0].number]
             self.warnings.append(

@@ -14,9 +14,11 @@ MARKERS = frozenset(
     | {"?", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "..", "...", "missing"}
     | {"#n/a", "#na", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
 )
+#: NaN as C libraries and faulty formatters print it: -nan(ind), 1.#QNAN, 5,NaN.
+GARBLED_NAN = re.compile(r"(?i)[-+]?(nan\(\w*\)|1[.,]#(ind|[qs]nan)0*|(\d+|nan)[.,]nan)")
 BOOLEANS = {"true": 1, "false": 0}
-_ASKED_BOOLEANS = BOOLEANS | {word: 1 for word in ("t", "yes", "y", "on", "1")}
-_ASKED_BOOLEANS |= {word: 0 for word in ("f", "no", "n", "off", "0")}
+_ASKED_BOOLEANS = BOOLEANS | dict.fromkeys(("t", "yes", "y", "on", "1"), 1)
+_ASKED_BOOLEANS |= dict.fromkeys(("f", "no", "n", "off", "0"), 0)
 PADDED = re.compile(r"0[0-9]{2,}")
 _UNIT = re.compile(
     r"[-+(]?([$€£¥₹₩])? ?[-+]?[\d.,' ]*\d ?([%$€£¥₹₩]|°[CF]?|(?<= )[^\W\d][\w/]{0,7})?\)?"
@@ -47,6 +49,7 @@ class Reading:
     unit: str = ""  # that stands beside every number
     padded: bool = False  # 007 occurs: a number all the same, or the reason for being a string
     order: str = "ymd"
+    declared: bool = False  # by the user or the file, rather than guessed
 
 
 def tidy(text: str) -> str:
@@ -59,7 +62,8 @@ def tidy(text: str) -> str:
 
 
 def is_marker(text: str) -> bool:
-    return tidy(text).lower() in MARKERS
+    word = tidy(text).lower()
+    return word in MARKERS or bool(GARBLED_NAN.fullmatch(word))
 
 
 def unit_of(text: str) -> str:

@@ -1,0 +1,163 @@
+"""Arrow's typed columns as a block of a table, or as a field's rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardload._errors import UsageError
+from shardload._sources.table.block import NO_DATE, Block, Parsed, parse_cells, without
+from shardload._sources.table.cells import Cells, as_arrow, flags_of, values_of
+from shardload._sources.table.spelling import Missing, Reading
+from shardload._store.fields import Column, Field, Ragged, offsets_of
+
+types = pa.types
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+
+def storage(array: pa.Array) -> pa.Array:
+    if isinstance(array, pa.ExtensionArray):
+        return storage(array.storage)
+    return array.dictionary_decode() if types.is_dictionary(array.type) else array
+
+
+def reading_of(kind: pa.DataType) -> Reading | None:
+    """None for what no field can hold."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return reading_of(kind.storage_type)
+    if types.is_dictionary(kind):
+        return reading_of(kind.value_type)
+    if is_list(kind):
+        inner = reading_of(kind.value_type)
+        nested = inner and inner.kind in ("number", "bool", "array")
+        return Reading("array", declared=True) if nested else None
+    if types.is_boolean(kind):
+        return Reading("bool", declared=True)
+    if types.is_date(kind) or types.is_timestamp(kind):
+        return Reading("date", declared=True)
+    numeric = (types.is_integer, types.is_floating, types.is_decimal, types.is_duration)
+    if types.is_null(kind) or any(test(kind) for test in numeric):
+        return Reading(padded=True, declared=True)
+    textual = (types.is_string, types.is_large_string, types.is_string_view, types.is_time)
+    return Reading("string", declared=True) if any(test(kind) for test in textual) else None
+
+
+class TypedRows(Block):
+    """`batch` has the file's columns that are kept, and `positions` points into it."""
+
+    def __init__(
+        self, batch: pa.RecordBatch, positions: np.ndarray, path: object, numbers: np.ndarray
+    ) -> None:
+        self.batch, self.positions, self.path, self.numbers = batch, positions, path, numbers
+        self.rows, self.remarks = batch.num_rows, {}
+
+    def place(self, row: int) -> str:
+        return f"{self.path}, row {self.numbers[row] + 1 if self.rows else 1}"
+
+    def only(self, rows: np.ndarray) -> TypedRows:
+        fewer = self.batch.take(as_arrow(rows))
+        return TypedRows(fewer, self.positions, self.path, self.numbers[rows])
+
+    def cells(self, column: int) -> Cells:
+        strings = self._column(column).cast(pa.string())
+        _, offsets, data = strings.buffers()
+        bounds = np.frombuffer(offsets, np.int32, len(strings) + 1, 4 * strings.offset)
+        ends = np.where(flags_of(strings.is_null()), bounds[:-1], bounds[1:])
+        return Cells(np.frombuffer(data if data else b"\n", np.uint8), bounds[:-1], ends)
+
+    def parse(self, columns: np.ndarray, reading: Reading, missing: Missing) -> Parsed:
+        parts = [self._parse(int(column), reading, missing) for column in columns]
+
+        def cells(of: Callable[[Parsed], np.ndarray]) -> np.ndarray:
+            found = [of(part) * len(parts) + place for place, part in enumerate(parts)]
+            return np.sort(np.concatenate(found))
+
+        values = np.stack([part.values for part in parts]).T.ravel()
+        markers = set().union(*(part.markers for part in parts))
+        return Parsed(values, cells(lambda p: p.absent), cells(lambda p: p.misfits), markers)
+
+    def written_as_integers(self, column: int, rows: np.ndarray, reading: Reading) -> bool:
+        if types.is_floating(self._column(column).type):
+            return False
+        return super().written_as_integers(column, rows, reading)
+
+    def array(self, column: int, field: Field) -> Column:
+        return column_of(self._column(column), field, self.place(0))
+
+    def _column(self, column: int) -> pa.Array:
+        array = storage(self.batch.column(int(self.positions[column])))
+        return array.cast(pa.int64()) if types.is_duration(array.type) else array
+
+    def _parse(self, column: int, reading: Reading, missing: Missing) -> Parsed:
+        array = self._column(column)
+        own = reading_of(array.type)
+        if own is None or own.kind != reading.kind or types.is_decimal(array.type):
+            return parse_cells(self.cells(column), reading, missing)
+        if reading.kind == "date":
+            values = _filled(array, np.dtype("datetime64[us]")).view(np.int64)
+            return Parsed(values, np.flatnonzero(values == NO_DATE))
+        values = _filled(array, np.dtype("float64"))
+        return without(Parsed(values, np.flatnonzero(np.isnan(values))), np.array(missing.numbers))
+
+
+def column_of(array: pa.Array, field: Field, place: str) -> Column:
+    """Strings, bytes, or numbers nested to the field's shape."""
+    if field.kind in ("text", "photo"):
+        return Ragged.from_arrow(array)
+    offsets = None
+    if field.kind == "list":
+        offsets, array = offsets_of(_lengths(array)), array.flatten()
+    count, whole = len(array), True
+    while is_list((array := storage(array)).type):
+        lengths = _lengths(array)
+        whole, array = whole and bool((lengths == lengths[:1]).all()), array.flatten()
+    gaps = array.null_count and field.dtype.kind not in "fM" and field.type != "bfloat16"
+    if not whole or gaps or len(array) != count * math.prod(field.shape):
+        raise UsageError(
+            f"{place} or a later one: column {field.name!r} has a gap or another shape; expected"
+            f" {field.type} {list(field.shape)} throughout. Fill or pad it, or use --drop."
+        )
+    if field.type == "bfloat16":
+        values = (_filled(array, np.dtype("float32")).view(np.uint32) >> 16).astype(np.uint16)
+    else:
+        values = _filled(array, field.dtype)
+    values = values.reshape(count, *field.shape)
+    return values if offsets is None else Ragged(values, offsets)
+
+
+def array_field(name: str, first: pa.Array, varies: bool) -> Field:
+    """The field for a column of lists, from its first rows and whether their lengths vary."""
+    array, shape = storage(first), []
+    tensor = getattr(first.type, "shape", None)
+    while is_list(array.type):
+        shape.append(int(_lengths(array).max(initial=1)) or 1)
+        array = storage(array.flatten())
+    exact = types.is_integer(array.type) or types.is_floating(array.type)
+    kind = "bool" if types.is_boolean(array.type) else "float64"
+    kind = np.dtype(array.type.to_pandas_dtype()).name if exact else kind
+    return Field(name, kind, tuple(tensor or shape[varies:]), "list" if varies else "tensor")
+
+
+def _lengths(lists: pa.Array) -> np.ndarray:
+    lengths = pc.list_value_length(lists).cast(pa.int64())
+    return np.where(flags_of(lists.is_null()), 0, values_of(lengths, np.int64))
+
+
+def distinct_lengths(lists: pa.Array) -> set[int]:
+    return set(np.unique(_lengths(storage(lists))).tolist())
+
+
+def _filled(array: pa.Array, dtype: np.dtype) -> np.ndarray:
+    """A copy, with NaN or NaT for nulls."""
+    kind = pa.uint8() if dtype.kind == "b" else pa.from_numpy_dtype(dtype)
+    values = values_of(array.cast(kind, safe=False), dtype).copy()
+    if array.null_count:
+        values[flags_of(array.is_null())] = np.datetime64("NaT") if dtype.kind == "M" else np.nan
+    return values

@@ -1,0 +1,37 @@
+"""Converting tables and reading them back, without torch."""
+
+import numpy as np
+
+from shardload._converter.convert import convert
+from shardload._store.columns import read_column
+from shardload._store.fields import Ragged
+from shardload._store.reader import open_split
+
+
+class Shards:
+    def __init__(self, source, out=None, split=None, **options):
+        result = convert(source, out, **options)
+        self.path, self.manifest = result.folder.path, result.manifest
+        self.reader, self.schema = open_split(result.folder, split), result.manifest.schema
+        self.notes, self.warnings = " ".join(self.manifest.notes), " ".join(self.manifest.warnings)
+
+    def __getitem__(self, name):
+        rows = self.reader.read([self.schema.field(name)], np.arange(len(self.reader)))[name]
+        return rows.rows() if isinstance(rows, Ragged) else rows
+
+    def column(self, name):
+        return read_column(self.reader, name, None)
+
+    def columns(self):
+        """Plain lists, with None for what is missing."""
+        values = {name: self.column(name).tolist() for name in self.schema.columns}
+        return {name: [None if v != v else v for v in column] for name, column in values.items()}
+
+    def homes(self):
+        return {column: f.name for f in self.schema.fields for column in f.columns or []}
+
+
+def from_text(folder, text, **options):
+    path = folder / "table.csv"
+    path.write_bytes(text.encode() if isinstance(text, str) else text)
+    return Shards(path, force=True, **options)
