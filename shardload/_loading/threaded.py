@@ -31,6 +31,7 @@ from shardload.transforms._pipeline import Pipeline
 _CPU_RUN_BYTES = 1 << 23
 _GPU_RUN_BYTES = 1 << 25
 _CACHED_RUN_SHARE = 1 / 256  # of the GPU's memory
+_DECODED_RUN_SHARE = 1 / 512  # the same, since nvJPEG is quick only on dozens of photos at once
 _INDEX_BYTES = 64  # what finding a row takes on the host, so narrow rows do not make huge runs
 
 #: For each device that has samples in the step, its fields.
@@ -135,8 +136,11 @@ class ThreadedReader:
     def _run_bytes(self) -> float:
         if not self.gpus:
             return _CPU_RUN_BYTES
+        memory = torch.cuda.get_device_properties(self.gpus[0]).total_memory
         if self.caches and all(cache.ready for cache in self.caches):
-            return torch.cuda.get_device_properties(self.gpus[0]).total_memory * _CACHED_RUN_SHARE
+            return memory * _CACHED_RUN_SHARE
+        if self.decode == "auto" and "photo" in self.rows.form:
+            return max(_GPU_RUN_BYTES, memory * _DECODED_RUN_SHARE)
         return _GPU_RUN_BYTES
 
     def _prepare(self, find_run: Callable[[], Run], ahead: Order | None, key: int) -> _Ready:
