@@ -1,4 +1,4 @@
-"""Whatever befalls a conversion, a reader finds the whole old data set, the whole new one, or none."""
+"""Whatever befalls a conversion, a reader finds the old data set, the new one, or none."""
 
 import os
 import random

@@ -100,12 +100,13 @@ def test_a_resaved_table_gives_the_same_data(tmp_path, name):
     assert shards.schema.default == ["x", "cat", "y"]
 
 
+RUSSIAN = "жизнь"
 NUMBERS = "a,b,c\n" + "1,2,3\n" * 20
 REFUSED = {
     "": "is empty",
     "a,b\n": "header but no rows",
     NUMBERS
-    + "1,oops,3\n1,2,3\n": r"table.csv, line 22, column 'b': found 'oops'.*--missing.*--type.*--drop",
+    + "1,oops,3\n1,2,3\n": "csv, line 22, column 'b': found 'oops'.*--missing.*--type.*--drop",
     NUMBERS + "1,2\n1,2,3\n": "table.csv, line 22: found 2 values, expected 3",
     NUMBERS + "1,2": "line 22: found 2 values",
     NUMBERS + "1,2,3,4\n": "line 22: found 4 values",
@@ -121,7 +122,7 @@ REFUSED = {
     "a;b\n1,234;1\n5,678;2\n": "--decimal",
     "a;b\n1,5;1\n2.5;2\n3,5;2\n4.5;2\n": "decimal mark",
     '[{"a": 1, "b": 2}]': "JSON",
-    "a,b\nПривет,1\nМосква,2\n".encode("cp1251"): "line 2.*--encoding",
+    f"a,b\n{RUSSIAN},1\n".encode("cp1251"): "line 2.*--encoding",
     "a,b\né,1\n".encode() + "é,2\n".encode("cp1252"): "line 3.*--encoding",
     gzip.compress(NUMBERS.encode() * 9)[:-12]: "incomplete gzip",
 }
@@ -145,7 +146,8 @@ def test_a_fault_or_a_doubt_is_named(tmp_path, text):
         ("land,1990,1991\nA,5,6\n", {}, {"land": ["A"], "1990": [5], "1991": [6]}),
         ("# a b\n1 2\n 3   4 \n", {}, {"a": [1, 3], "b": [2, 4]}),
         ('"a","b"\n"1",5,6\n"2",7,8\n', {}, {"index": [1, 2], "a": [5, 7], "b": [6, 8]}),
-        ("a,a\n1,2\n", {}, {"a": [1], "a.1": [2]}),
+        ("a,a,a.1,a\n1,2,3,4\n", {}, {"a": [1], "a.2": [2], "a.1": [3], "a.3": [4]}),
+        ("id,1/22/20,1/23/20\n7,1,2\n", {}, {"id": [7], "1/22/20": [1], "1/23/20": [2]}),
         ("a,b\nm,kg\n1,2\n", {"header_rows": 2}, {"a m": [1], "b kg": [2]}),
         ("u,v\na,b\n1,2\n3,4\n", {"skip_rows": 1, "skip_footer": 1}, {"a": [1], "b": [2]}),
         ("a,b\nx,1\nTotal,1\n", {"skip_footer": 0}, {"a": ["x", "Total"], "b": [1, 1]}),
@@ -161,7 +163,11 @@ def test_a_fault_or_a_doubt_is_named(tmp_path, text):
         ('a,b\n5" disk,1\n3" disk,2\n', {}, {"a": ['5" disk', '3" disk'], "b": [1, 2]}),
         ('a,b\n"x \\"y\\", z",1\n', {}, {"a": ['x "y", z'], "b": [1]}),
         ('a,b\n"x,1\ny",2\n', {"quote": "none"}, {"a": ['"x', 'y"'], "b": [1, 2]}),
-        ("a,b\nМир,1\n".encode("cp1251"), {"encoding": "cp1251"}, {"a": ["Мир"], "b": [1]}),
+        (
+            f"a,b\n{RUSSIAN},1\n".encode("cp1251"),
+            {"encoding": "cp1251"},
+            {"a": [RUSSIAN], "b": [1]},
+        ),
         ("a&b\n1&2\n", {"delimiter": "&"}, {"a": [1], "b": [2]}),
     ],
 )

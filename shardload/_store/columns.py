@@ -4,10 +4,11 @@ import difflib
 
 import numpy as np
 
-from shardload._errors import UsageError
+from shardload._errors import StorageError, UsageError
 from shardload._store.fields import Batch, Field, Ragged, as_numbers
 from shardload._store.manifest import Schema
 from shardload._store.reader import SplitReader
+from shardload._store.shard import REMEDY
 from shardload._text import listing
 
 
@@ -40,7 +41,16 @@ def original_values(batch: Batch, field: Field, index: int) -> np.ndarray:
         return np.array([text or None for text in column.strings()], object)
     values = column.reshape(len(column), field.item_bytes // field.dtype.itemsize)[:, index].copy()
     if field.categories and field.columns and field.columns[index] in field.categories:
-        return np.array([None, *field.categories[field.columns[index]]], object)[values]
+        return _named(values, [None, *field.categories[field.columns[index]]], field)
     if field.classes and field.columns:
-        return np.array([*field.classes, None], object)[np.where(values < 0, -1, values)]
+        return _named(np.maximum(values, -1) + 1, [None, *field.classes], field)
     return as_numbers(values, field) if field.type == "bfloat16" else values
+
+
+def _named(codes: np.ndarray, names: list[str | None], field: Field) -> np.ndarray:
+    if codes.dtype.kind not in "iu" or ((codes < 0) | (codes >= len(names))).any():
+        raise StorageError(
+            f"The data set is damaged: field {field.name!r} holds a code that its manifest has no"
+            f" name for. {REMEDY}"
+        )
+    return np.array(names, object)[codes]

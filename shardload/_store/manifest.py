@@ -75,7 +75,8 @@ class Manifest:
         name = "train" if name is None else name
         if name not in self.splits:
             raise UsageError(
-                f"{place} has no split {name!r}; choose one of {listing(self.splits)} with split=."
+                f"{place} has no split {name!r}; choose one of {listing(self.splits)} with"
+                " split= or --split."
             )
         return name
 

@@ -7,7 +7,7 @@ numbers, no cut falls inside quotes, and a task yields about one full shard.
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,8 @@ from pathlib import Path
 import numpy as np
 
 from shardload._errors import UsageError
-from shardload._sources.delimited.layout import MAX_LINE_BYTES, Layout, Shape, kind_of, too_long
+from shardload._sources.delimited.header import kind_of
+from shardload._sources.delimited.layout import MAX_LINE_BYTES, Layout, Shape, too_long
 from shardload._sources.delimited.rows import Rows
 from shardload._sources.delimited.scan import (
     Records,
@@ -33,6 +34,7 @@ from shardload._text import plural
 _TAIL_BYTES = 1 << 16  # the last piece has at least this much, so that it holds the whole footer
 _MOST_FOOTER_LINES = 20
 _TOTAL = re.compile(r"(?i)(grand |sub-?)?totals?:?|(sum|summe|gesamt|average|mean):?")
+_PROSE = re.compile(r"^[(*]|: |\w \w+ \w+ \w")
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ class Cutter:
         if piece is None:
             yield split, tuple, 0
         while piece is not None:
-            spans, lines, offset, path = [], 0, piece.offset, shape.path
+            spans: list[tuple[int, int]] = []
+            lines, offset, path = 0, piece.offset, shape.path
             with ExitStack() as stack:
                 if offset is None:
                     spool = stack.enter_context(
@@ -78,12 +81,12 @@ class Cutter:
             work, consumed = self.layout.text.consumed - consumed, self.layout.text.consumed
             yield split, partial(_read, path.absolute(), offset, spans, shape, self.positions), work
 
-    def pieces(self, size: int) -> Iterator[Piece]:
+    def pieces(self, size: int) -> Generator[Piece, None, None]:
         layout, held = self.layout, bytearray()
         text, dialect, offset, line = layout.text, layout.shape.dialect, layout.offset, layout.line
         reach, skip = size, layout.offset
         tail = _TAIL_BYTES + 1000 * (self.skip_footer or 0)
-        with closing(iter(text)) as blocks:
+        with closing(text.blocks()) as blocks:
             for block in chain(blocks, [None]):
                 if block is not None:
                     held += memoryview(block)[skip:]
@@ -106,10 +109,11 @@ class Cutter:
         shape = self.layout.shape
         if (unclosed := find_quoted(text, shape.dialect).unclosed) is not None:
             raise UsageError(
-                f"{shape.path}, line {line + count_lines(text[:unclosed])}: a quote is never closed."
-                " Check that the file is complete, or pass --quote none if quotes are plain text."
+                f"{shape.path}, line {line + count_lines(text[:unclosed])}: a quote is never"
+                " closed. Check that the file is complete, or pass --quote none if it is text."
             )
-        records = scan(text.rstrip(b"\x1a"), shape.dialect)  # DOS ends a file with Ctrl-Z
+        text = text.rstrip(b"\x1a")  # DOS ends a file with Ctrl-Z
+        records = scan(text, shape.dialect)
         filled = np.flatnonzero(records.used()).tolist()
         if self.skip_footer is None:
             count = self._footer_rows(records, filled, text.endswith((b"\n", b"\r")))
@@ -127,44 +131,37 @@ class Cutter:
         if shape.width == 1 and not footer:  # pandas writes a missing value as ""
             tail = range(max(rows, default=-1) + 1, len(records))
             rows += [record for record in tail if records.raw(record).strip()]
-        return (
-            text[: min(records.offsets[max(rows) + 1], len(text.rstrip(b"\x1a")))] if rows else b""
-        )
+        return text[: records.offsets[max(rows) + 1]] if rows else b""
 
     def _footer_rows(self, records: Records, filled: list[int], ended: bool) -> int:
         """Notes and totals under the table. A last row that was cut short is not one of them."""
         shape, widths, used = self.layout.shape, records.widths(), records.used()
+        misshapen = (used if shape.dialect.delimiter == b" " else widths) < shape.width
+        misshapen |= used > shape.width
         count = 0
         for seen, record in enumerate(filled[::-1][:_MOST_FOOTER_LINES], 1):
-            row, apart = records.row(record), record > 0 and not used[record - 1]
-            first = next(cell for cell in row if cell)
-            if _TOTAL.fullmatch(first) and shape.width > 1 and seen < len(filled):
-                column = records.firsts[filled[:-seen]] + row.index(first)
-                if (
-                    not records.cells[column[column < len(records.cells)]]
-                    .matching(f"^(?:{_TOTAL.pattern})$")
-                    .any()
-                ):
-                    count = seen
-                    continue
-            short = (used if shape.dialect.delimiter == b" " else widths)[
-                record
-            ] != shape.width and (widths[record] < shape.width or used[record] > shape.width)
-            worded = kind_of(row[0]) == "word" and (shape.width > 1 or first.startswith("```"))
-            lone = used[record] == 1 and worded
-            prose = short and (
-                first.startswith(("```", "(", "*"))
-                or (ended and bool(re.search(r": |\w \w+ \w+ \w", first)))
-            )
-            if (
-                (worded and self.layout.numbered and (short or lone))
-                or (lone and (prose or apart))
-                or (short and apart and worded)
-            ):
+            if shape.width > 1 and _is_total(records, record, filled[:-seen]):
                 count = seen
-            elif not (short or lone):
+                continue
+            if not misshapen[record] and used[record] > 1:
+                break
+            first, apart = records.row(record)[0], record > 0 and not used[record - 1]
+            worded = shape.width > 1 and kind_of(first) == "word"
+            prose = misshapen[record] and ended and _PROSE.search(first)
+            if first == "```" or (worded and (self.layout.numbered or apart or prose)):
+                count = seen
+            elif not misshapen[record]:
                 break
         return count
+
+
+def _is_total(records: Records, record: int, above: list[int]) -> bool:
+    """Whether a row starts with a word such as Total, and no row above it does."""
+    column, first = next((c, cell) for c, cell in enumerate(records.row(record)) if cell)
+    if not above or not _TOTAL.fullmatch(first):
+        return False
+    cells = records.cells[records.firsts[above] + np.minimum(column, records.widths()[above] - 1)]
+    return not cells.matching(f"^(?:{_TOTAL.pattern})$").any()
 
 
 def _read(

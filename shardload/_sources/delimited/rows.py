@@ -82,10 +82,10 @@ class Rows(Block):
         if len(faults := np.flatnonzero(wrong & ~comments)):
             found = int(max(used[faults[0]], min(widths[faults[0]], shape.width)))
             raise UsageError(
-                f"{self._place(records.offsets[faults[0]])}: found {plural(found, 'value')}, expected"
-                f" {shape.width:,}, in {shown(records.raw(faults[0]))}. Correct the line. If it is"
-                " no row, see --skip-rows, --skip-footer and --comment; if it was split wrongly,"
-                " --delimiter and --quote."
+                f"{self._place(records.offsets[faults[0]])}: found {plural(found, 'value')},"
+                f" expected {shape.width:,}, in {shown(records.raw(faults[0]))}. Correct the line."
+                " If it is no row, see --skip-rows, --skip-footer and --comment; if it was split"
+                " wrongly, --delimiter and --quote."
             )
         kept = ~(empty | comments)
         odd = kept & (widths != shape.usual_width) & (used > 0) & bool(shape.usual_width)

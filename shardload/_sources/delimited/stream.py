@@ -8,7 +8,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -38,8 +38,6 @@ _PACKERS = {
 
 
 class Text:
-    """Iterating reads the file from its start."""
-
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path, self.asked = path, _checked(encoding)
         with open(path, "rb") as file:
@@ -50,10 +48,10 @@ class Text:
         self.encoding = self.asked or _announced(self.start)
         #: The first word that showed the file not to be UTF-8, once it has been met.
         self.western: str | None = None
-        #: Whether what has been yielded so far is the file's own bytes, and the share read of it.
+        #: Whether what has been yielded so far is the file's own bytes; how many were read.
         self.verbatim, self.consumed = True, 0
 
-    def __iter__(self) -> Iterator[bytes]:
+    def blocks(self) -> Generator[bytes, None, None]:
         name = self.encoding or "utf-8"
         decoder, plain, offset = codecs.getincrementaldecoder(name)(), True, 0
         self.verbatim = not self.packer and name == "utf-8"

@@ -202,7 +202,8 @@ def _array_field(found: list[_File], name: str) -> Field:
 
 def _runs(file: _File, rows: int) -> Iterator[tuple[list[int], int]]:
     """Neighbouring row groups of at most this many rows, or single ones."""
-    groups, total = [], 0
+    groups: list[int] = []
+    total = 0
     for group, size in enumerate(file.groups):
         if groups and total + size > rows:
             yield groups, total

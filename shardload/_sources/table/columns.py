@@ -71,7 +71,9 @@ def _target_type(
         )
     if kind == "string":
         return "codes"
-    asked = {wishes.types.get(target) for target in wishes.targets} & set(NUMBER_TYPES) - {"bool"}
+    asked = {wishes.types.get(target, "") for target in wishes.targets} & set(NUMBER_TYPES) - {
+        "bool"
+    }
     if len(asked) > 1:
         raise UsageError(f"The targets share one type, but --type gives {listing(sorted(asked))}.")
     if asked:

@@ -63,8 +63,8 @@ class Encoder:
             self.groups[field.name] = [(r, np.array(p), numbers[p]) for r, p in places.items()]
 
     def encode(self, block: Block) -> Batch:
-        for remark, (count, place) in block.remarks.items():
-            self.tally.saw(remark, -1, Sighting(count, place, []))
+        for remark, (count, where) in block.remarks.items():
+            self.tally.saw(remark, -1, Sighting(count, where, []))
         if self.recipe.drop_unlabelled:
             block = self._labelled(block)
         self.tally.rows += block.rows

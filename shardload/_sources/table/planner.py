@@ -17,7 +17,7 @@ from shardload._sources.table.block import Block
 from shardload._sources.table.cells import Cells
 from shardload._sources.table.columns import Column, Findings, assign, by_field, schema_of
 from shardload._sources.table.guess import Guesser, is_stray
-from shardload._sources.table.spelling import Reading
+from shardload._sources.table.spelling import Reading, tidy
 from shardload._sources.table.tally import Tally
 from shardload._sources.table.wishes import Wishes
 from shardload._store.fields import MISSING_CLASS, Field
@@ -37,7 +37,7 @@ class Table:
     names: list[str]
     #: Each file, and each column's position in it, or -1.
     files: list[tuple[object, np.ndarray]]
-    samples: list[Block]
+    samples: Sequence[Block]
     #: A few megabytes more, whose categories spare most tables a second writing.
     preview: Callable[[], Iterable[Block]]
     #: Parts that fill about one shard each, from a row's bytes there and whether it has strings.
@@ -103,6 +103,7 @@ class _Planner:
                 bound = 2 * (filled - len(texts)) * encode.MAX_GUESSED_CATEGORIES
                 if number not in encoder.known or not (_are_few(texts) or filled**2 <= bound):
                     self.free_text.add(number)
+                    self.known[number] = {}  # the tasks will count again
         return self._pass()
 
     def _refuse_unlike_files(self) -> None:
@@ -195,9 +196,9 @@ class _Planner:
         self.not_integers |= set(tally.of("no integer"))
         for column in drafted:
             if column.reading.kind == "string" and not column.settled:
-                texts = self.known.get(column.number)
+                found = self.known.get(column.number)
                 filled = tally.rows - tally.absent[column.number]
-                categorical = texts is not None and (2 * len(texts) <= filled or _are_few(texts))
+                categorical = found is not None and (2 * len(found) <= filled or _are_few(found))
                 (self.free_text.discard if categorical else self.free_text.add)(column.number)
         known = self.known
         self._arrange()
@@ -227,8 +228,8 @@ class _Planner:
 
     def _reconsider_readings(self) -> None:
         tally, misfits = self.tally, self.tally.of("misfit")
-        for number, seen in misfits.items():
-            self.guesser.evidence(number).update(text.strip() for text in seen.examples)
+        for number, odd in misfits.items():
+            self.guesser.evidence(number).update(map(tidy, odd.examples))
         guessed, changed = self.guesser.readings() if misfits else {}, set()
         for number, reading in guessed.items():
             # Whether a column is mixed is for all rows to say, not for a sample.
@@ -246,9 +247,10 @@ class _Planner:
                 if stray or self.wishes.kind(number) or report.clashes(column, seen):
                     raise report.misfit_error(column, seen)
                 self.strings.add(number)
-            elif ("order proven", number) not in tally.sightings and not self.wishes.date_order:
-                if seen := tally.sightings.get(("order matters", number)):
-                    self._settle_date_order(column, seen.place, seen.examples[0])
+            elif self.wishes.date_order or ("order proven", number) in tally.sightings:
+                continue
+            elif seen := tally.sightings.get(("order matters", number)):
+                self._settle_date_order(column, seen.place, seen.examples[0])
 
     def _settle_date_order(self, column: Column, place: str, example: str) -> None:
         proven = {self.readings[number].order for number in self.tally.of("order proven")}

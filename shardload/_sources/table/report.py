@@ -70,7 +70,7 @@ def refuse_faults(columns: Sequence[Column], wishes: Wishes, tally: Tally) -> No
 
 class Report:
     def __init__(self, notes: list[str], warnings: list[str]) -> None:
-        self.notes, self.warnings = list(notes), list(warnings)
+        self.notes, self.warnings = list(notes), list(dict.fromkeys(warnings))
 
     def describe(
         self,
@@ -133,7 +133,8 @@ class Report:
             if seen := tally.sightings.get(("no label", column.number)):
                 self.warnings.append(
                     f"The target {shown(column.name)} is missing in {plural(seen.count, 'row')},"
-                    f" first at {seen.place}; y is {filler} there. --drop-unlabelled leaves them out."
+                    f" first at {seen.place}; y is {filler} there."
+                    " --drop-unlabelled leaves them out."
                 )
             if seen := tally.of("no target").get(-1):
                 self.warnings.append(
@@ -167,9 +168,9 @@ class Report:
         if lossy := [column for column in columns if column.number in rounded]:
             first, seen = lossy[0], rounded[lossy[0].number]
             self.warnings.append(
-                f"{first.type} cannot hold all integers of {listing(c.name for c in lossy)} exactly,"
-                f" such as {shown(seen.examples[0])} at {seen.place}. Keep them with --dtype float64,"
-                f" or in a field of their own with --type {shown(first.name + '=int64')}."
+                f"{first.type} cannot hold all integers of {listing(c.name for c in lossy)}, such"
+                f" as {shown(seen.examples[0])} at {seen.place}. Keep them with --dtype float64, or"
+                f" in a field of their own with --type {shown(first.name + '=int64')}."
             )
         empty = [c.name for c in columns if c.field != "y" and tally.absent[c.number] == tally.rows]
         if empty:
@@ -183,7 +184,8 @@ class Report:
         vocabularies: Mapping[int, list[str]],
         unseen: Mapping[int, list[str]],
     ) -> None:
-        notes, warnings = [], []
+        notes: list[str] = []
+        warnings: list[str] = []
         for column in columns:
             name, words = shown(column.name), tally.sightings.get(("word", column.number))
             numeric = tally.numeric[column.number]

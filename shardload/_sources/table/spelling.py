@@ -1,4 +1,4 @@
-"""What the text of one cell means: numbers, booleans, dates and missing values as people write them."""
+"""What the text of one cell means: numbers, booleans, dates and missing values."""
 
 import math
 import re
@@ -34,7 +34,8 @@ _MONTHS = {
 }
 _DATE = re.compile(
     r"(\d{4}|\d\d?|[a-z]{3,9})([-/. ]) ?(\d\d?|[a-z]{3,9})(?:\2|,) ?(\d{4}|\d\d?)"
-    r"(?:(?:t|,? +)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?([ap]m)? ?(z|utc|gmt|[-+]\d\d:?\d\d|[-+]\d\d)?)?",
+    r"(?:(?:t|,? +)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?([ap]m)?"
+    r" ?(z|utc|gmt|[-+]\d\d:?\d\d|[-+]\d\d)?)?",
     re.ASCII,
 )
 

@@ -172,7 +172,7 @@ class Wishes:
             if not equals:
                 raise UsageError(f"--type is {item!r}; expected NAME=TYPE, as in zip=category.")
             pairs.append((name, kind))
-        types = {}
+        types: dict[int, str] = {}
         for name, kind in pairs:
             word = _SYNONYMS.get(_type_name(kind), _type_name(kind))
             if word not in (*_WORDS, *NUMBER_TYPES):

@@ -1,0 +1,266 @@
+"""Which of a file's first records are titles, the header, and rows."""
+
+import re
+import unicodedata
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from shardload._errors import UsageError
+from shardload._sources.delimited.dialect import character, usual_width
+from shardload._sources.delimited.scan import Records, count_lines
+from shardload._sources.options import Options, count
+from shardload._sources.table.spelling import BOOLEANS, Reading, is_marker, unit_of, value_of
+from shardload._sources.table.tally import shown
+from shardload._text import plural
+
+_MOST_TITLES = 200
+
+
+def kind_of(cell: str) -> str:
+    """Whether a cell is "missing", a "value" (number, date or boolean), or a "word"."""
+    if is_marker(cell):
+        return "missing"
+    unit = unit_of(cell)
+    readings = [Reading("number", mark, True, unit, True) for mark in ".,"]
+    known = cell.lower() in BOOLEANS or any(value_of(cell, r) is not None for r in readings)
+    return "value" if known or _is_date(cell) else "word"
+
+
+def _is_date(cell: str) -> bool:
+    return any(value_of(cell, Reading("date", order=o)) is not None for o in ("dmy", "mdy"))
+
+
+class Top:
+    """The first records of a file."""
+
+    def __init__(
+        self, path: Path, records: Records, line: int, spaced: bool, options: Options
+    ) -> None:
+        self.path, self.records, self.first_line = path, records, line
+        self.spaced, self.options = spaced, options
+        asked = character(options.comment, "--comment")
+        self.comment = b"#" if asked is None else asked
+        self.used, self.widths = records.used(), records.widths()
+        self.usual, solid = usual_width(records, self.comment)
+        if not len(solid):
+            raise UsageError(f"{path} has only empty cells. Check that it is complete.")
+        if spaced:
+            self.widths = self.used
+            self.usual = int(np.bincount(self.used[solid]).argmax())
+        self.solid = solid.tolist()
+        self.regular = solid[self.widths[solid] == self.usual].tolist()
+        self.width = int(self.used[self.regular].max())
+        self.body = self.regular[max(1, len(self.regular) // 2) :][:20] or self.regular
+        #: Some columns, at both ends of a wide table, that mostly hold values.
+        self.typed: list[int] = []
+        rows = [records.row(record) for record in self.body]
+        for column in sorted({*range(self.width)[:50], *range(self.width)[-50:]}):
+            kinds = [kind_of(row[column]) for row in rows]
+            if kinds.count("value") >= max(1, kinds.count("word")):
+                self.typed.append(column)
+        self.warnings: list[str] = []
+
+    def find_table(self) -> tuple[int, list[int]]:
+        """The record at which the table starts, and those of its header."""
+        first, rows = self._find_start()
+        above = first - 1
+        titled = rows and self.options.skip_rows is None and above in self.solid
+        if titled and self.used[above] > 1 and not self._is_sparse(above):
+            self.warnings.append(
+                f"{self.path}, {self._at(above)} was skipped as a title. If it is the header or a"
+                f" row, give it {self.width} values; if not, pass"
+                f" --skip-rows {self.line(first) - 1}."
+            )
+        return first, [first, *(record for record in self.solid if record > first)][:rows]
+
+    def comment_from(self, start: int) -> bytes:
+        """What starts a comment among the rows: nothing, if values start with the same sign."""
+        rows = np.flatnonzero(self.widths == self.usual)
+        values = 0 not in self.typed and any(map(self._is_comment, rows[rows >= start][:1000]))
+        return b"" if values and self.options.comment is None else self.comment
+
+    def line(self, record: int) -> int:
+        return self.first_line + count_lines(self.records.text[: self.records.offsets[record]])
+
+    def _at(self, record: int) -> str:
+        return f"line {self.line(record)} ({shown(self.records.raw(record))})"
+
+    def _is_comment(self, record: int) -> bool:
+        return bool(self.comment) and self.records.text.startswith(
+            self.comment, self.records.offsets[record]
+        )
+
+    def _counts(self, record: int) -> tuple[int, int]:
+        """The words and the values that a record has where most rows have values."""
+        row = self.records.row(record)
+        if len(row) == self.width - 1:  # R leaves out the name of its row index
+            row.insert(0, "")
+        kinds = [kind_of(row[column]) for column in self.typed if column < len(row)]
+        return kinds.count("word"), kinds.count("value")
+
+    def _is_sparse(self, record: int) -> bool:
+        row = self.records.row(record)
+        return 2 * sum(map(bool, row)) <= self.width and bool(row[0] or self.width > 2)
+
+    def _find_start(self) -> tuple[int, int]:
+        """The record at which the table starts, and how many records its header has."""
+        rows = count(self.options.header_rows, "--header-rows")
+        if rows is None and self.options.header is not None:
+            rows = int(bool(self.options.header))
+        fitting = [
+            record
+            for record in self.solid[:_MOST_TITLES]
+            if self.used[record] >= self.width or self.widths[record] == self.usual
+        ] or self.regular
+        if self.options.skip_rows is not None or (rows or 0) > 1:
+            first = self.solid[0] if self.options.skip_rows is not None else fitting[0]
+            return first, int(self._is_header(first)) if rows is None else rows
+        first = fitting[0]
+        if rows == 0:
+            return self._without_header(first), 0
+        header = self._header_among(fitting)
+        above = int(np.flatnonzero(self.used[:first])[-1]) if self.used[:first].any() else None
+        if header is None and above is not None and self._names_columns(above):
+            header = above
+        if header is None:
+            return (first, 1) if rows else (self._without_header(first), 0)
+        below = next((record for record in self.solid if record > header), None)
+        if rows is None and below is not None and below != self.solid[-1]:
+            words, values = self._counts(below)
+            if words and not values and len(self.typed) > 1:
+                raise UsageError(
+                    f"{self.path}: both {self._at(header)} and {self._at(below)} look like"
+                    " headers. Pass --header-rows 2 to join them, as for a row of units, or"
+                    f" --skip-rows {self.line(below) - 1} if only the second names the columns."
+                )
+        return header, 1
+
+    def _header_among(self, fitting: list[int]) -> int | None:
+        """The header, past titles and details that are padded to the table's width."""
+        for place, record in enumerate(fitting):
+            later = fitting[place + 1 : place + 12]
+            if self._is_sparse(record):
+                if later and not (self._counts(record)[0] and not any(map(self._is_header, later))):
+                    if self._counts(record)[1] > 1:
+                        return None
+                    continue
+            elif self.width <= 3 and self.typed and self._has_header_after_gap(record, later):
+                continue  # in so narrow a table, "Exported,2024-01-05" fills a row
+            return record if self._is_header(record) else None
+        return None
+
+    def _has_header_after_gap(self, record: int, later: list[int]) -> bool:
+        return any(
+            self.records.row(other) != self.records.row(record)
+            for other in later
+            if other < self.body[0] and not self.used[other - 1]
+            if self._counts(other) == (len(self.typed), 0)
+        )
+
+    def _names_columns(self, record: int) -> bool:
+        """A header that `np.savetxt` wrote as a comment, or one without a name for the index."""
+        if self._is_comment(record):
+            sign_apart = self.spaced and len(self.records.row(record)[0]) == 1
+            return self.used[record] - sign_apart == self.width > 1 and not self._counts(record)[1]
+        words, values = self._counts(record)
+        return self.widths[record] == self.usual - 1 > 1 and words > values
+
+    def _without_header(self, first: int) -> int:
+        """Nothing but comments and titles set apart may stand above the first row."""
+        above = [r for r in self.solid if r < first]
+        if above and (above[-1] == first - 1 or any(self._counts(r)[1] for r in above)):
+            found = plural(int(self.widths[above[-1]]), "value")
+            raise UsageError(
+                f"{self.path}, {self._at(above[-1])} has {found}, but"
+                f" {self._at(first)} has {self.usual}. Correct the one that is wrong, or pass"
+                f" --skip-rows {self.line(first) - 1} if the table starts at the second."
+            )
+        return first
+
+    def _is_header(self, record: int) -> bool:
+        row = (self.records.row(record) + [""] * self.width)[: self.width]
+        others = [self.records.row(r) for r in self.regular[:100] if r > record]
+        words, values = self._counts(record)
+        if not self.typed:
+            repeats = sum(
+                any(o[c] == cell for o in others) for c, cell in enumerate(row[:50]) if cell
+            )
+            return 2 * repeats <= min(len(row), 50)
+        if not others:
+            return words > values
+        if (
+            words >= max(1, values)
+            or self._is_dated(row, others)
+            or self._is_numbering(row, others)
+        ):
+            return True
+        if words and not any(self._counts(r)[0] for r in self.regular[:100] if r > record):
+            raise UsageError(
+                f"{self.path}, {self._at(record)} has both words and numbers above columns"
+                " of numbers. Pass --header if it names the columns, and otherwise --no-header."
+            )
+        return False
+
+    def _is_dated(self, row: list[str], others: list[list[str]]) -> bool:
+        """Whether a row has dates above columns of numbers."""
+        below = [other[c] for c in self.typed if _is_date(row[c]) for other in others[:5]]
+        return "value" in map(kind_of, below) and not any(map(_is_date, below))
+
+    def _is_numbering(self, row: list[str], others: list[list[str]]) -> bool:
+        """Whether a row is years in order, or 0, 1, 2, ... as pandas names columns."""
+        numbers = {c: int(cell) for c, cell in enumerate(row) if re.fullmatch(r"[0-9]{1,9}", cell)}
+        rest = [kind_of(cell) for c, cell in enumerate(row) if c not in numbers]
+        if len(numbers) < 2 or "value" in rest:
+            return False
+        values = list(numbers.values())
+        below = [other[c] for other in others[:5] for c in list(numbers)[:50]]
+        steps = np.diff(values)
+        if (all(steps > 0) or all(steps < 0)) and min(values) >= 1700 and max(values) <= 2200:
+            return not any(re.fullmatch(r"(1[789]|2[01])\d\d", cell) for cell in below)
+        if any(steps != 1) or values[0] > 1 or not (rest or values[0] == 0):
+            return False
+        fractions = any(re.search(r"[^-\d]", cell) for cell in below)
+        counts_on = below[:2] == [str(values[-1] + 1), str(values[-1] + 2)]
+        header = (
+            not row[0] or (len(values) > 2 and fractions) or (len(values) > 8 and not counts_on)
+        )
+        taken = "the header; see --no-header" if header else "data; see --header"
+        self.warnings.append(
+            f"{self.path} starts with a row that counts {values[0]}, {values[1]}, ..., which was"
+            f" read as {taken}."
+        )
+        return header
+
+    def names(self, headers: list[int]) -> tuple[list[str], bool]:
+        if not headers:
+            return [str(column) for column in range(self.width)], False
+        rows = [self.records.row(record)[: self.used[record]] for record in headers]
+        if headers[0] not in self.solid:
+            rows[0][0] = rows[0][0][1:]
+            rows[0] = rows[0][not rows[0][0] and self.spaced :]
+        elif self.widths[headers[0]] == self.usual - 1 == self.width - 1 and len(rows) == 1:
+            rows[0].insert(0, "")
+            self.warnings.append(
+                f"The header of {self.path} has one name fewer than its rows have values, so"
+                " their first was taken for a row index. If it is not, add the missing name."
+            )
+        width = max(self.width, *map(len, rows))
+        parts = zip(*(row + [""] * (width - len(row)) for row in rows), strict=True)
+        given = [" ".join(filter(None, map(str.strip, part))) for part in parts]
+        has_index = width > 1 and given[0] in ("", "Unnamed: 0")
+        names = [unicodedata.normalize("NFC", n) or str(c) for c, n in enumerate(given)]
+        names[0] = "index" if has_index and not given[0] else names[0]
+        taken, copies = set(names), Counter[str]()
+        for column, name in enumerate(names):
+            while copies[name] and names[column] in taken:
+                names[column] = f"{name}.{copies[name]}"
+                copies[name] += names[column] in taken
+            taken.add(names[column])
+            copies[name] += 1
+        if (repeated := copies.most_common(1)[0])[1] > 1:
+            self.warnings.append(
+                f"{self.path} repeats the name {shown(repeated[0])}; copies end in .1, .2, ..."
+            )
+        return names, has_index
