@@ -5,6 +5,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+#: `cache="auto"` keeps a data set on a GPU if it takes at most this share of its memory.
+DEVICE_CACHE_SHARE = 0.05
+
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from shardload._cli import convert, export, info, verify
+from shardload._cli import bench, convert, doctor, export, info, preview, verify
 from shardload._errors import ShardloadError
 from shardload._text import printable
 
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (convert, info, verify, export):
+for module in (convert, info, verify, preview, bench, export, doctor):
     app.command(module.__name__.rpartition(".")[2], epilog=module.EXAMPLES)(module.command)
 
 

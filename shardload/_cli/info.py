@@ -1,7 +1,4 @@
 import json
-from typing import Annotated
-
-import typer
 
 from shardload._cli import summary, terminal
 
@@ -10,7 +7,7 @@ EXAMPLES = terminal.examples("info ds.shards")
 
 def command(
     dataset: terminal.DatasetArgument,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON for programs.")] = False,
+    as_json: terminal.JsonOption = False,
 ) -> None:
     """Show a data set's splits and fields, and how its source was read."""
     from shardload._store.folder import folder_at, read_manifest

@@ -14,6 +14,10 @@ from shardload._text import printable
 DatasetArgument = Annotated[
     str, typer.Argument(metavar="DATASET", help="A folder of shards, or its URL.")
 ]
+SplitOption = Annotated[
+    str | None, typer.Option("--split", metavar="NAME", help="Default: the only one, else train.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON for programs.")]
 
 
 def examples(*commands: str) -> str:
@@ -24,6 +28,11 @@ def examples(*commands: str) -> str:
 
 def width() -> int:
     return min(shutil.get_terminal_size().columns, 120) if sys.stdout.isatty() else 80
+
+
+def can_show(text: str) -> bool:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "replace").decode(encoding) == text
 
 
 def line(text: str = "", *, colour: str | None = None, error: bool = False) -> None:

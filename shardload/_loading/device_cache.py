@@ -9,10 +9,10 @@ from shardload._errors import UsageError
 from shardload._loading.dataset import Dataset
 from shardload._loading.samples import Values
 from shardload._loading.transfer import Transfer, side_stream
+from shardload._machine import DEVICE_CACHE_SHARE
 from shardload._stopping import stop_event
 from shardload._text import show_size
 
-_AUTO_SHARE = 0.05
 _FILL_BYTES = 1 << 25
 
 
@@ -67,7 +67,7 @@ def make_caches(
             ' Use cache="auto", or convert with --resize.'
         )
     size, memory = sum(map(_bytes, datasets)), torch.cuda.get_device_properties(device).total_memory
-    if mode == "auto" and size > _AUTO_SHARE * memory:
+    if mode == "auto" and size > DEVICE_CACHE_SHARE * memory:
         return None
     try:
         return [DeviceCache(dataset, device) for dataset in datasets]

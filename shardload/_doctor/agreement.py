@@ -1,0 +1,78 @@
+"""Under torchrun: every rank reports, and all must see the same data in the same order."""
+
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import shardload
+from shardload._doctor.finding import Finding
+from shardload._errors import ShardloadError
+from shardload._order.permutation import derive
+from shardload._text import listing
+
+_CHECKS_MAY_TAKE = timedelta(hours=1)  # each has a deadline of its own, and one rank does many
+
+
+def on_all_ranks(
+    examine: Callable[[], list[Finding]], location: str | None, split: str | None, deadline: float
+) -> list[Finding]:
+    """Gloo carries the reports, since the GPUs are what is in doubt."""
+    try:
+        dist.init_process_group("gloo", timeout=timedelta(seconds=max(60, deadline)))
+        patient: Any = dist.new_group(timeout=_CHECKS_MAY_TAKE)
+        reports: list[Any] = [None] * dist.get_world_size()
+        mine = (socket.gethostname(), examine(), _view(location, split))
+        dist.all_gather_object(reports, mine, patient)
+    except (RuntimeError, ValueError) as error:  # torch.distributed's errors derive from these
+        remedy = (
+            "Check that every node was started, that MASTER_ADDR and its port can be reached, and"
+            " that GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME name the right network."
+        )
+        return [Finding("ranks", "failure", f"The ranks could not meet: {error}", remedy)]
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+    findings = [
+        replace(finding, check=f"rank {rank}: {finding.check}")
+        for rank, (_, own, _) in enumerate(reports)
+        for finding in own
+    ]
+    hosts = listing(dict.fromkeys(host for host, _, _ in reports))
+    findings.append(Finding("ranks", "ok", f"All {len(reports)} reported, from {hosts}."))
+    return findings + [_compared(what, [view[what] for _, _, view in reports]) for what in mine[2]]
+
+
+def _view(location: str | None, split: str | None) -> dict[str, str]:
+    view = {"versions": f"shardload {shardload.__version__}, torch {torch.__version__}"}
+    if location is None:
+        return view
+    try:
+        ds = shardload.open(location, split)
+    except ShardloadError:
+        return {**view, "data": "none", "order": "none"}
+    firsts = [
+        next(
+            iter(shardload.RankBatchSampler(ds, 1000, shuffle=mode, seed=0, rank=0, world_size=1)),
+            [],
+        )
+        for mode in (True, "blocks")
+    ]
+    data = f"{len(ds):,} samples with digest {ds._view.reader.split.digest}"
+    return {**view, "data": data, "order": f"{derive(str(firsts)):016x}"}
+
+
+def _compared(what: str, values: list[str]) -> Finding:
+    if len(set(values)) == 1:
+        return Finding(f"same {what}", "ok", f"All ranks have {values[0]}.")
+    found = "; ".join(f"rank {values.index(value)} has {value}" for value in dict.fromkeys(values))
+    remedy = (
+        "Install the same versions on every node."
+        if what == "versions"
+        else "Give every node the same shards: convert once and copy them, or share one folder."
+    )
+    return Finding(f"same {what}", "failure", f"The ranks differ: {found}.", remedy)

@@ -1,0 +1,65 @@
+"""One contender of `shardload bench`."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+import shardload
+from shardload._doctor.bench import private_bytes
+from shardload._doctor.child import announce_ready, announce_result
+from shardload._loading.ranks import find_devices
+from shardload._loading.transfer import map_tensors
+
+
+def main(
+    location: str, split: str, batch_size: int, seconds: float, wanted: str, workers: int | None
+) -> None:
+    ds, (device,) = shardload.open(location, split), find_devices(wanted)
+    ours, gpu = shardload.DataLoader, device.type == "cuda"
+    torch.ones(1).to(device)  # CUDA's start-up is neither loader's
+    idle = private_bytes(os.getpid())
+    announce_ready(120 + 3 * seconds)
+    started = time.perf_counter()
+    if workers is None:
+        batches = _endless(ours(ds, batch_size, shuffle=True, device=device, distributed=False))
+    else:
+        loader = torch.utils.data.DataLoader(
+            ds,
+            batch_size,
+            shuffle=True,
+            num_workers=workers,
+            collate_fn=None if ds._samples.plain else shardload.collate.lists,
+            pin_memory=gpu,
+            persistent_workers=workers > 0,
+        )
+        batches = (
+            map_tensors(lambda tensor: tensor.to(device, non_blocking=gpu), batch)
+            for batch in _endless(loader)
+        )
+    next(batches)
+    first = time.perf_counter() - started
+    _speed(batches, seconds / 2, gpu)  # lets caches fill and workers get going
+    announce_result([_speed(batches, seconds, gpu), first, idle, str(device)])
+
+
+def _endless(loader: Iterable[Any]) -> Iterator[Any]:
+    while True:
+        yield from loader
+
+
+def _speed(batches: Iterator[Any], seconds: float, gpu: bool) -> float:
+    samples, started = 0, time.perf_counter()
+    while time.perf_counter() - started < seconds:
+        samples += len(next(batches)[0])
+    if gpu:
+        torch.cuda.synchronize()
+    return samples / (time.perf_counter() - started)
+
+
+if __name__ == "__main__":
+    main(*json.loads(sys.argv[1]))

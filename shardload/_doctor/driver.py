@@ -1,0 +1,63 @@
+"""The driver against torch's CUDA build, and which GPUs are visible."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterator
+from typing import Any
+
+from shardload._doctor.finding import Finding, judged
+from shardload._text import plural, show_size
+
+
+def check(survey: dict[str, Any], deadline: float, ranks: int | None) -> Iterator[Finding]:
+    gpus, build = survey["gpus"], survey["build"]
+    try:
+        installed = len(re.findall(r"^GPU \d", _nvidia_smi(deadline, "-L"), re.MULTILINE))
+        newest = re.search(r"CUDA Version: *([\d.]+)", _nvidia_smi(deadline))
+    except subprocess.TimeoutExpired:
+        found = f"nvidia-smi hung for {deadline:g} s."
+        yield Finding("driver", "failure", found, "Look for Xid errors in dmesg, and reboot.")
+        return
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    about = f"torch {survey['torch']} is built " + (
+        f"for CUDA {build}" if build else "without CUDA"
+    )
+    about += f", and the driver supports CUDA {newest[1]}." if newest else "."
+    too_old = bool(newest and build and int(newest[1].split(".")[0]) < int(build.split(".")[0]))
+    if gpus:
+        kinds = sorted({f"{gpu['name']} ({show_size(gpu['memory'])})" for gpu in gpus})
+        yield Finding("driver", "ok", f"{about} {plural(len(gpus), 'GPU')}: {', '.join(kinds)}.")
+    elif not installed:
+        yield Finding("driver", "ok", f"{about} There is no NVIDIA GPU; batches stay on the CPU.")
+    elif visible is None or too_old or not build:
+        found = f"{about} It can use none of the {plural(installed, 'GPU')}. {survey['complaint']}"
+        remedy = "Install a torch build for the driver's CUDA version or older, or a newer driver."
+        yield Finding("driver", "failure", found.strip(), remedy)
+    if installed or gpus:
+        yield _visibility(visible, len(gpus), max(installed, len(gpus)), ranks)
+
+
+def _visibility(visible: str | None, seen: int, installed: int, ranks: int | None) -> Finding:
+    setting = "not set" if visible is None else repr(visible)
+    found = f"CUDA_VISIBLE_DEVICES is {setting}; torch sees {seen} of {plural(installed, 'GPU')}."
+    if visible is not None and seen < len(visible.split(",")):
+        remedy = (
+            f"Unset it, or list GPUs from 0 to {installed - 1}, each once, with commas between."
+        )
+        return Finding("visible GPUs", "warning", found, remedy)
+    remedy = f"{ranks} ranks would share GPUs, which NCCL refuses. Run one rank for each GPU."
+    return judged("visible GPUs", found, not seen or (ranks or 1) <= seen, remedy)
+
+
+def _nvidia_smi(deadline: float, *arguments: str) -> str:
+    try:
+        process = subprocess.Popen(
+            ["nvidia-smi", *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        )
+    except OSError:
+        return ""
+    try:
+        return process.communicate(timeout=deadline)[0]
+    finally:
+        process.kill()  # and no waiting, as `subprocess.run` would, for one stuck in the driver

@@ -1,0 +1,80 @@
+"""Whether each pair of GPUs can exchange data. Where one cannot, training hangs or is wrong."""
+
+import itertools
+import os
+import re
+import subprocess
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from shardload._doctor import child
+from shardload._doctor.finding import Finding
+from shardload._machine import usable_cores
+from shardload._stopping import stop_with
+from shardload._text import plural
+
+_PROBES = {"copy": "The peer copy", "all_reduce": "The all-reduce"}
+
+
+def check(gpus: int, deadline: float) -> list[Finding]:
+    def faults_of(pair: tuple[int, int]) -> list[str]:
+        faults = []
+        for name, what in _PROBES.items():
+            ended = child.run(child.module("probes", name, deadline, *pair), deadline)
+            if ended.fault or ended.result:
+                faults.append(f"{what} {ended.fault or f'gave {ended.result:,} wrong bytes'}.")
+        return faults
+
+    # Pairs with the same sum share no GPU, so those that run together seldom meet.
+    pairs = sorted(itertools.combinations(range(gpus), 2), key=lambda pair: sum(pair) % gpus)
+    stop = threading.Event()
+    with ThreadPoolExecutor(
+        max(1, min(usable_cores(), gpus // 2)), "doctor", stop_with, (stop,)
+    ) as pool:
+        try:
+            faults = dict(zip(pairs, pool.map(faults_of, pairs), strict=True))
+        finally:
+            stop.set()
+    if not any(faults.values()):
+        found = f"Peer copies and all-reduces are right in {plural(len(pairs), 'pair')}."
+        return [Finding("GPU pairs", "ok", found if pairs else "One GPU has no pair to check.")]
+    remedy = _remedy()
+    return [
+        Finding(f"GPUs {first} and {second}", "failure", " ".join(found), remedy)
+        for (first, second), found in sorted(faults.items())
+        if found
+    ]
+
+
+def _remedy() -> str:
+    already = " (it is set here)" if os.environ.get("NCCL_P2P_DISABLE") == "1" else ""
+    return (
+        f"Train with DistributedDataParallel and NCCL_P2P_DISABLE=1{already}; DataParallel's own"
+        " copies ignore that setting. For a cure, have the IOMMU turned off or put in pass-through"
+        " (iommu=pt), and PCIe ACS turned off in the firmware. On this machine"
+        f" {_iommu()}, and {_acs()}."
+    )
+
+
+def _iommu() -> str:
+    kinds: Counter[str] = Counter()
+    flags: list[str] = []
+    with suppress(OSError):
+        flags = re.findall(r"\S*iommu\S*", Path("/proc/cmdline").read_text())
+        kinds.update(p.read_text().strip() for p in Path("/sys/kernel/iommu_groups").glob("*/type"))
+    state = "shows no groups"
+    if kinds:
+        state = "is in pass-through" if set(kinds) == {"identity"} else "is on and translating"
+    return f"the IOMMU {state}" + (f" (booted with {' '.join(flags)})" if flags else "")
+
+
+def _acs() -> str:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        listed = subprocess.run(["lspci", "-vvv"], capture_output=True, timeout=10).stdout
+        if b"Capabilities: [" in listed:
+            count = len(re.findall(rb"ACSCtl:.*SrcValid\+", listed))
+            return f"ACS is on for {plural(count, 'device')}"
+    return "ACS cannot be seen (try `sudo lspci -vvv | grep ACSCtl`)"

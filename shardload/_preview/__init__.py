@@ -1,0 +1,1 @@
+"""A look at a data set: a contact sheet, or a summary of each column."""
