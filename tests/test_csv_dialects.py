@@ -73,6 +73,7 @@ SAME = {
     "decomposed": CLEAN.replace("ö", "o\u0308", 1),
     "title": "Sales, 2024\nby city\n\n" + CLEAN,
     "padded title": "Sales,,,,,\nExported,2024-05-01,,,,\n,,,,,\n" + CLEAN,
+    "rule": CLEAN.replace("label\n", "label\n-,-,---,-,,-\n"),
     "sep line": "sep=;\n" + saved(delimiter=";"),
     "comments": "# one\n# two, it's \"so\n" + CLEAN.replace("\nOslo", "\n# three\nOslo"),
     "padding": CLEAN + ",,,,,\n  \n,,,,,\n",
@@ -173,6 +174,21 @@ def test_a_fault_or_a_doubt_is_named(tmp_path, text):
 )
 def test_layouts_and_their_flags(tmp_path, text, options, expected):
     assert from_text(tmp_path, text, **options).columns() == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("good,pos\nbad,neg\nfine,pos\n", "a row; see --header"),
+        ("1::2::3\n4::5::6\n", "--delimiter"),
+        ("a,b\nw,x,y,z\nk,l,m,n\no,p,q,r\n", "skipped as a title"),
+        ("0,1,2\n3,4,5\n", "data; see --header"),
+        ("a,b\n1,2\nTotal,2\n", "--skip-footer"),
+        ('a,b\n"x" y,1\n', "--quote"),
+    ],
+)
+def test_a_guess_is_warned_of(tmp_path, text, warning):
+    assert warning in from_text(tmp_path, text).warnings
 
 
 def test_a_windows_byte_that_comes_late(tmp_path):

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from shardload._errors import UsageError
+from shardload._sources.delimited import bits
+from shardload._sources.delimited.bits import Signs
 from shardload._sources.delimited.scan import Dialect, Quoted, Records, find_quoted, scan
 from shardload._sources.options import Options
 
@@ -102,21 +104,22 @@ def _quoting(head: bytes, delimiter: bytes, quote: bytes | None, escape: bytes |
     if quote is None:
         quote, lines = b'"', head.count(b"\n") or head.count(b"\r")
         if b"'" in head:
-            single, double = (find_quoted(head, Dialect(delimiter, q)) for q in (b"'", b'"'))
+            single, double = (find_quoted(Signs(head), Dialect(delimiter, q)) for q in (b"'", b'"'))
             cells = _count_quoted(single)
             if single.broken is None and cells > max(1, _count_quoted(double)):
-                signs = np.frombuffer(head, np.uint8)[single.inside].tobytes()
+                signs = np.frombuffer(head, np.uint8)[bits.positions(single.inside)].tobytes()
                 quote = b"'" if 2 * cells >= lines or (delimiter and delimiter in signs) else quote
     if escape is None and quote and b"\\" + quote in head:
-        plain, escaped = (find_quoted(head, Dialect(delimiter, quote, e)) for e in (b"", b"\\"))
+        plain, escaped = (
+            find_quoted(Signs(head), Dialect(delimiter, quote, e)) for e in (b"", b"\\")
+        )
         faults = [(q.broken is not None) + (q.unclosed is not None) for q in (plain, escaped)]
         escape = b"\\" if faults[1] < faults[0] else b""
     return Dialect(delimiter, quote, b"" if escape == quote else escape or b"")
 
 
 def _count_quoted(quoted: Quoted) -> int:
-    inside = quoted.inside
-    return 0 if inside is None else int(np.count_nonzero(inside[:-1] > inside[1:]))
+    return len(bits.positions(quoted.inside & ~bits.later(quoted.inside)))
 
 
 def _is_one_column_with_commas(head: bytes, options: Options) -> bool:

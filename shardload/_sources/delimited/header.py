@@ -67,13 +67,18 @@ class Top:
         first, rows = self._find_start()
         above = first - 1
         titled = rows and self.options.skip_rows is None and above in self.solid
-        if titled and self.used[above] > 1 and not self._is_sparse(above):
+        if titled and self.used[above] > 1 and self.widths[above] != self.usual:
             self.warnings.append(
                 f"{self.path}, {self._at(above)} was skipped as a title. If it is the header or a"
                 f" row, give it {self.width} values; if not, pass"
                 f" --skip-rows {self.line(first) - 1}."
             )
         return first, [first, *(record for record in self.solid if record > first)][:rows]
+
+    def is_rule(self, record: int) -> bool:
+        """Whether a record is only dashes: a line drawn under the header, or units left blank."""
+        signs = "".join(self.records.row(record)) if record < len(self.records) else ""
+        return self.width > 1 and bool(re.fullmatch(r"[-=:+\u2013\u2014 ]+", signs))
 
     def comment_from(self, start: int) -> bytes:
         """What starts a comment among the rows: nothing, if values start with the same sign."""
@@ -129,7 +134,7 @@ class Top:
         below = next((record for record in self.solid if record > header), None)
         if rows is None and below is not None and below != self.solid[-1]:
             words, values = self._counts(below)
-            if words and not values and len(self.typed) > 1:
+            if words and not values and len(self.typed) > 1 and not self.is_rule(below):
                 raise UsageError(
                     f"{self.path}: both {self._at(header)} and {self._at(below)} look like"
                     " headers. Pass --header-rows 2 to join them, as for a row of units, or"
@@ -187,7 +192,14 @@ class Top:
             repeats = sum(
                 any(o[c] == cell for o in others) for c, cell in enumerate(row[:50]) if cell
             )
-            return 2 * repeats <= min(len(row), 50)
+            header = 2 * repeats < min(len(row), 50)
+            named = all(re.fullmatch(r"([^\W\d][\w ()./-]{0,39})?", cell) for cell in row[:50])
+            if (repeats or not named) if header else repeats < min(len(row), 50):
+                self.warnings.append(
+                    f"{self.path} holds only text, so it is a guess that {self._at(record)} is"
+                    f" {'the header; see --no-header' if header else 'a row; see --header'}."
+                )
+            return header
         if not others:
             return words > values
         if (

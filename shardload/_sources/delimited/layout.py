@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from shardload._errors import UsageError
+from shardload._sources.delimited import bits
 from shardload._sources.delimited import dialect as dialects
 from shardload._sources.delimited.header import Top
 from shardload._sources.delimited.scan import (
@@ -76,10 +77,10 @@ def examine(text: Text, options: Options) -> Layout:
             f"{text.path} starts with {shown(head[:40].decode(errors='replace'))}: it is JSON, a"
             " web page or a Git LFS pointer; expected a table. Fetch the data, or save it as CSV."
         )
-    lines = head if whole else head[: last_record_end(head, Dialect(b"", b""))]
+    lines = head if whole else head[: last_record_end(head, Dialect(b"", b""))[0]]
     dialect = dialects.detect(lines, announced[1] if announced else None, options, text.path)
     if not whole:
-        head = head[: last_record_end(head, dialect)] or lines
+        head = head[: last_record_end(head, dialect)[0]] or lines
     spaced = dialect.delimiter == b" "
     top = Top(text.path, scan(head, dialect), line, spaced, options)
     first, headers = top.find_table()
@@ -88,6 +89,15 @@ def examine(text: Text, options: Options) -> Layout:
     comment, usual = top.comment_from(start), 0 if spaced else top.usual
     shape = Shape(text.path, dialect, len(names), usual, comment, options.comment is not None)
     said = _described(top, dialect, first, bool(headers), len(names))
+    if headers and options.header_rows is None and top.is_rule(start):
+        said.append("skipping a row of dashes under the header (--header-rows 1 keeps it)")
+        start += 1
+    signs = len(re.findall(rb"(?m)^[^\r\n]{0,200}?(?:[,;|\t]|\d[: ]+[-\d])", head))
+    if not (dialect.delimiter or top.typed or options.delimiter) and 2 * signs > len(top.solid):
+        top.warnings.append(
+            f"No delimiter divides the lines of {text.path} evenly, so it was read as one column."
+            " If it has more, name the sign with --delimiter."
+        )
     offset += int(top.records.offsets[start])
     numbered, line = 0 in top.typed, top.line(start)
     return Layout(text, shape, names, has_index, numbered, offset, line, said, top.warnings)
@@ -102,7 +112,7 @@ def _head(text: Text, skip: int) -> tuple[bytes, int, bool]:
                 block, offset = block[3:], 3
             head += block
             lines += count_lines(block)
-            while skip and len(ends := np.flatnonzero(line_ends(bytes(head))[:-1])[:skip]):
+            while skip and len(ends := _certain_line_ends(bytes(head))[:skip]):
                 del head[: ends[-1] + 1]
                 skip, offset, lines = skip - len(ends), offset + ends[-1] + 1, lines - len(ends)
             if len(head) > MAX_LINE_BYTES * (lines + 1):
@@ -113,6 +123,11 @@ def _head(text: Text, skip: int) -> tuple[bytes, int, bool]:
             if enough and not skip and len(block) >= _HEAD_BYTES:
                 return bytes(head), int(offset), False
     return b"" if skip else bytes(head), int(offset), True
+
+
+def _certain_line_ends(text: bytes) -> np.ndarray:
+    """All but a last CR, which may be half of a CRLF."""
+    return bits.positions(line_ends(bits.Signs(text.removesuffix(b"\r"))))
 
 
 def _described(top: Top, dialect: Dialect, first: int, headed: bool, names: int) -> list[str]:

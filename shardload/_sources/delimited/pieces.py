@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from shardload._errors import UsageError
+from shardload._sources.delimited.bits import Signs
 from shardload._sources.delimited.header import kind_of
 from shardload._sources.delimited.layout import MAX_LINE_BYTES, Layout, Shape, too_long
 from shardload._sources.delimited.rows import Rows
@@ -39,7 +40,7 @@ _PROSE = re.compile(r"^[(*]|: |\w \w+ \w+ \w")
 
 @dataclass(frozen=True)
 class Piece:
-    text: bytes
+    text: bytes | memoryview
     line: int
     lines: int
     offset: int | None  # in the file, if it holds these very bytes
@@ -53,7 +54,7 @@ class Cutter:
     def start(self, size: int, count: int = 1) -> Iterator[Rows]:
         with closing(self.pieces(size)) as pieces:
             for piece in islice(pieces, count):
-                yield Rows(piece.text, piece.line, self.layout.shape, self.positions)
+                yield Rows(bytes(piece.text), piece.line, self.layout.shape, self.positions)
 
     def parts(self, split: str, size: int, rows: int, scratch: Path) -> Iterator[Part]:
         """Parts of at most `rows` rows, or one piece. Text that had to be decoded waits on disk."""
@@ -93,9 +94,10 @@ class Cutter:
                     skip = max(0, skip - len(block))
                 while len(held) > reach + tail:
                     window = bytes(memoryview(held)[:reach])
-                    if end := last_record_end(window, dialect):
-                        lines = count_lines(window := window[:end])
-                        yield Piece(window, line, lines, offset if text.verbatim else None)
+                    end, lines = last_record_end(window, dialect)
+                    if end:
+                        whole = memoryview(window)[:end]
+                        yield Piece(whole, line, lines, offset if text.verbatim else None)
                         del held[:end]
                         offset, line, reach = offset + end, line + lines, size
                     elif reach >= MAX_LINE_BYTES:
@@ -107,7 +109,7 @@ class Cutter:
 
     def _without_footer(self, text: bytes, line: int) -> bytes:
         shape = self.layout.shape
-        if (unclosed := find_quoted(text, shape.dialect).unclosed) is not None:
+        if (unclosed := find_quoted(Signs(text), shape.dialect).unclosed) is not None:
             raise UsageError(
                 f"{shape.path}, line {line + count_lines(text[:unclosed])}: a quote is never"
                 " closed. Check that the file is complete, or pass --quote none if it is text."

@@ -10,9 +10,11 @@ from functools import cache
 
 import numpy as np
 
+from shardload._sources.delimited import bits
+from shardload._sources.delimited.bits import Signs
 from shardload._sources.table.cells import Cells
 
-LF, CR, SPACE, TAB = b"\n\r \t"
+LF, CR = b"\n\r"
 _NONE = np.empty(0, np.int64)
 
 
@@ -27,7 +29,7 @@ class Dialect:
 class Quoted:
     """Where a text's quoted cells are."""
 
-    inside: np.ndarray | None  # a mask, from each opening quote to just before its closing one
+    inside: np.ndarray  # bits, from each opening quote to just before its closing one
     escapes: np.ndarray  # positions of the bytes that only escape
     unclosed: int | None = None  # a cell that the text ends in
     broken: int | None = None  # the first cell that starts with a quote but does not end with one
@@ -67,49 +69,38 @@ class Records:
         return np.maximum(last + 1 - self.firsts[:-1], 0)
 
 
-def line_ends(text: bytes) -> np.ndarray:
-    """A mask of each LF, and of each CR that no LF follows."""
-    data = np.frombuffer(text, np.uint8)
-    ends = data == LF
-    if b"\r" in text:
-        lone = data == CR
-        lone[:-1] &= ~ends[1:]
-        ends |= lone
-    return ends
+def line_ends(signs: Signs) -> np.ndarray:
+    """A bit for each LF, and for each CR that no LF follows."""
+    return signs[LF] | (signs[CR] & ~bits.earlier(signs[LF])) if b"\r" in signs.text else signs[LF]
 
 
 def count_lines(text: bytes) -> int:
-    return int(np.count_nonzero(line_ends(text)))
+    return int(np.bitwise_count(line_ends(Signs(text))).sum())
 
 
-def last_record_end(text: bytes, dialect: Dialect) -> int:
-    """Where the last whole record ends, in text that starts with a record; 0 if none does."""
-    quoted = find_quoted(text, dialect)
+def last_record_end(text: bytes, dialect: Dialect) -> tuple[int, int]:
+    """Where the last whole record ends (0 if none does), and the lines up to there."""
+    signs = Signs(text)
+    quoted, breaks = find_quoted(signs, dialect), line_ends(signs)
     stop = len(text) - text.endswith(b"\r") if quoted.unclosed is None else quoted.unclosed
-    while True:
-        end = text.rfind(b"\n", 0, stop)
-        end = max(end, text.rfind(b"\r", end + 1, stop))
-        if end < 0 or quoted.inside is None or not quoted.inside[end]:
-            return end + 1
-        stop = end - int(quoted.inside[end::-1].argmin() or end)
+    end = bits.last(bits.before(breaks & ~quoted.inside, stop)) + 1
+    return end, int(np.bitwise_count(bits.before(breaks, end)).sum())
 
 
 def scan(text: bytes, dialect: Dialect) -> Records:
     if not text.endswith((b"\n", b"\r")):
         text += b"\n"
-    data, quoted = np.frombuffer(text, np.uint8), find_quoted(text, dialect)
-    marks = breaks = line_ends(text)
+    signs = Signs(text)
+    data, quoted, breaks = signs.data, find_quoted(signs, dialect), line_ends(signs)
+    blanks = signs.any_of(b" " if dialect.delimiter == b"\t" else b" \t")
     if dialect.delimiter == b" ":
-        blank = (data == SPACE) | (data == TAB)
-        marks = breaks.copy()
-        marks[1:] |= blank[1:] & ~(blank | breaks)[:-1]
-    elif dialect.delimiter:
-        marks = breaks | (data == dialect.delimiter[0])
-    multiline = _NONE
-    if quoted.inside is not None:
-        multiline, marks = np.flatnonzero(breaks & quoted.inside), marks > quoted.inside
-    ends = np.flatnonzero(marks)
-    lasts = np.flatnonzero(breaks.take(ends))
+        marks = breaks | (blanks & ~bits.later(blanks | breaks, 1))
+    else:
+        marks = breaks | signs.any_of(dialect.delimiter)
+    marks &= ~quoted.inside
+    ends, multiline = bits.positions(marks), bits.positions(breaks & quoted.inside)
+    enders = data.take(ends)
+    lasts = np.flatnonzero((enders == LF) | (enders == CR))
     firsts, offsets = np.append(0, lasts + 1), np.append(0, ends[lasts] + 1)
     ends = ends.astype(np.int32)
     starts = np.empty_like(ends)
@@ -117,10 +108,10 @@ def scan(text: bytes, dialect: Dialect) -> Records:
     np.add(ends[:-1], 1, out=starts[1:])
     if b"\r" in text:
         ends[lasts] -= (ends[lasts] > starts[lasts]) & (data[ends[lasts] - 1] == CR)
-    if b" " in text or (dialect.delimiter != b"\t" and b"\t" in text):
-        _trim(data, marks, starts, ends)
-    if quoted.inside is not None:
-        wrapped = quoted.inside.take(starts)
+    if (blanks & (bits.later(marks, 1) | bits.earlier(marks | signs[CR]))).any():
+        _trim(bits.unpacked(blanks), starts, ends)
+    if quoted.inside.any():
+        wrapped = bits.unpacked(quoted.inside).take(starts)
         starts += wrapped
         ends -= wrapped
     if len(quoted.escapes):
@@ -131,66 +122,37 @@ def scan(text: bytes, dialect: Dialect) -> Records:
     return Records(text, Cells(data, starts, ends), firsts, offsets, quoted, multiline)
 
 
-def _trim(data: np.ndarray, marks: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
-    blank = (data == SPACE) | (data == TAB)
-    blanks, borders = _bits(blank), _bits(marks) | _bits(data == CR)
-    if not ((blanks & _next(borders, 1)) | (_next(blanks) & borders)).any():
-        return
+def _trim(blank: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
     for bounds, step, look in ((starts, 1, 0), (ends, -1, -1)):
         some = np.flatnonzero(blank.take(bounds + look if look else bounds))
         some = some[starts[some] < ends[some]]
         bounds[some] += step  # one blank is usual; only for more are the others searched
         some = some[blank[bounds[some] + look] & (starts[some] < ends[some])]
         if len(some):
-            solid = np.concatenate([[-1], np.flatnonzero(~blank), [len(data)]])
+            solid = np.concatenate([[-1], np.flatnonzero(~blank), [len(blank)]])
             found = solid[np.searchsorted(solid, bounds[some]) + look] - look
             bounds[some] = np.clip(found, starts[some], ends[some])
 
 
-def find_quoted(text: bytes, dialect: Dialect) -> Quoted:
+def find_quoted(signs: Signs, dialect: Dialect) -> Quoted:
     """A quote counts only round a whole cell, so that 5" and O'Brien are plain text."""
+    text = signs.text
     if not dialect.quote or dialect.quote not in text:
-        return Quoted(None, _NONE)
+        return Quoted(signs.none, _NONE)
     if dialect.escape and dialect.escape in text:
         return _find_one_by_one(text, dialect)
-    data = np.frombuffer(text, np.uint8)
-    quotes = _bits(data == dialect.quote[0])
-    inside, border = _odd_so_far(quotes), quotes.copy()
-    for sign in dialect.delimiter + b"\n" + b"\r" * (b"\r" in text):
-        border |= _bits(data == sign)
-    border[-1] |= np.uint64(1 << len(text) % 64)  # the end of the text
-    opens, closes = quotes & inside, quotes & ~inside
-    if (opens & ~_next(border, 1)).any() or (_next(closes) & ~border).any():
+    # Every other quote opens a cell, provided that all of them stand at borders or in pairs.
+    quotes = signs[dialect.quote[0]]
+    inside, border = bits.odd_so_far(quotes), quotes | signs.any_of(dialect.delimiter + b"\r\n")
+    border[-1] |= 1 << len(text) % 64  # the end of the text
+    opens, after_closes = quotes & inside, bits.later(quotes & ~inside)
+    if (opens & ~bits.later(border, 1)).any() or (after_closes & ~border).any():
         return _find_one_by_one(text, dialect)
-    doubled, mask, unclosed = opens & _next(closes), _mask(inside, len(text)), None
-    escapes = np.flatnonzero(_mask(doubled, len(text))) - 1 if doubled.any() else _NONE
-    if mask[-1]:
-        unclosed = int(np.flatnonzero(_mask(opens & ~doubled, len(text)))[-1])
-        mask[unclosed:], escapes = False, escapes[escapes < unclosed]
-    return Quoted(mask, escapes, unclosed)
-
-
-def _bits(mask: np.ndarray) -> np.ndarray:
-    """A mask in words of 64 bits, with at least one bit to spare."""
-    words = np.zeros(len(mask) // 64 + 1, "<u8")
-    words.view(np.uint8)[: -(-len(mask) // 8)] = np.packbits(mask, bitorder="little")
-    return words
-
-
-def _mask(words: np.ndarray, count: int) -> np.ndarray:
-    return np.unpackbits(words.view(np.uint8), count=count, bitorder="little").view(bool)
-
-
-def _next(words: np.ndarray, first: int = 0) -> np.ndarray:
-    """Each bit moved to the next position."""
-    return (words << 1) | np.append(np.uint64(first), words[:-1] >> 63)
-
-
-def _odd_so_far(words: np.ndarray) -> np.ndarray:
-    for shift in (1, 2, 4, 8, 16, 32):
-        words = words ^ (words << shift)
-    words[1:] ^= -np.bitwise_xor.accumulate(words >> 63)[:-1]
-    return words
+    escapes = bits.positions(opens & after_closes) - 1
+    if not inside[-1] >> 63:
+        return Quoted(inside, escapes)
+    unclosed = bits.last(opens & ~after_closes)
+    return Quoted(bits.before(inside, unclosed), escapes[escapes < unclosed], unclosed)
 
 
 def _find_one_by_one(text: bytes, dialect: Dialect) -> Quoted:
@@ -213,7 +175,7 @@ def _find_one_by_one(text: bytes, dialect: Dialect) -> Quoted:
                 quotes[start] = quotes[found.end(1)] = True
                 escapes += [m.start() for m in escaped.finditer(text, start + 1, found.end(1))]
         start = text.find(dialect.quote, end)
-    inside_quotes = _mask(_odd_so_far(_bits(quotes)), len(text))
+    inside_quotes = bits.odd_so_far(bits.packed(quotes))
     return Quoted(inside_quotes, np.array(escapes, np.int64), unclosed, broken)
 
 

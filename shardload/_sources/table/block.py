@@ -49,7 +49,10 @@ class Block(ABC):
     def place(self, row: int) -> str: ...
 
     def written_as_integers(self, column: int, rows: np.ndarray, reading: Reading) -> bool:
-        cells = self.cells(column)[rows]
+        cells = self.cells(column)
+        cells = cells if len(rows) == self.rows else cells[rows]
+        if (cells.ends - cells.starts <= 1).all():
+            return True
         if cells.cast(pa.int64(), np.int64) is not None:
             return True
         return not cells.matching(rf"{re.escape(reading.decimal)}|\d[eEdD][-+\d]|(?i:inf)").any()
@@ -64,6 +67,8 @@ def parse_cells(cells: Cells, reading: Reading, missing: Missing) -> Parsed:
         usual, found = _iso_dates(cells)
     elif reading.kind == "number" and not reading.unit:
         usual, found = _plain_numbers(cells, reading)
+    elif reading.kind == "bool" and len(cells.data) >= 4:
+        usual, found = _plain_booleans(cells)
     else:
         usual, found = np.zeros(len(cells), bool), np.empty(0)
     if len(found) == len(cells) and not missing.texts:
@@ -111,6 +116,16 @@ def _plain_numbers(cells: Cells, reading: Reading) -> tuple[np.ndarray, np.ndarr
         values = cells[usual].cast(pa.float64(), np.float64)
     assert values is not None
     return usual, values
+
+
+def _plain_booleans(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+    """True and false in any letter case, told by their last four bytes."""
+    fours = np.ndarray(len(cells.data) - 3, "<u4", cells.data, strides=1)
+    endings, lengths = fours[np.maximum(cells.ends - 4, 0)] | 0x20202020, cells.ends - cells.starts
+    true = (endings == int.from_bytes(b"true", "little")) & (lengths == 4)
+    false = (endings == int.from_bytes(b"alse", "little")) & (lengths == 5)
+    usual = true | (false & (cells.data.take(cells.starts, mode="clip") | 0x20 == ord("f")))
+    return usual, true[usual].astype(np.float64)
 
 
 def _iso_dates(cells: Cells) -> tuple[np.ndarray, np.ndarray]:

@@ -21,7 +21,7 @@ from shardload._sources.table.spelling import (
     plain_number,
     tidy,
 )
-from shardload._sources.table.tally import Sighting, Tally, shown
+from shardload._sources.table.tally import EXAMPLES, Sighting, Tally, shown
 from shardload._store.fields import MISSING_CLASS, Batch, Field, Ragged, as_numbers
 
 MAX_CATEGORIES = 1_000_000
@@ -112,16 +112,26 @@ class Encoder:
         return block.only(np.flatnonzero(keep))
 
     def _saw(self, sort: str, block: Block, column: int, rows: np.ndarray) -> None:
-        if len(rows):
-            examples = (
-                [] if column < 0 else block.cells(column)[rows].distinct()[0][:20].to_pylist()
+        seen = self.tally.sightings.get((sort, column))
+        if seen and (sort not in ("misfit", "word") or len(seen.examples) >= EXAMPLES):
+            seen.count += len(rows)
+        elif len(rows):
+            texts = (
+                [] if column < 0 else block.cells(column)[rows].distinct()[0][:EXAMPLES].to_pylist()
             )
-            self.tally.saw(sort, column, Sighting(len(rows), block.place(int(rows[0])), examples))
+            place = seen.place if seen else block.place(int(rows[0]))
+            self.tally.saw(sort, column, Sighting(len(rows), place, texts))
 
     def _saw_cells(self, sort: str, block: Block, numbers: np.ndarray, cells: np.ndarray) -> None:
-        rows, places = np.divmod(cells, len(numbers))
-        for place in np.unique(places):
-            self._saw(sort, block, int(numbers[place]), rows[places == place])
+        if len(cells):
+            rows, places = np.divmod(
+                cells[np.argsort(cells % len(numbers), kind="stable")], len(numbers)
+            )
+            places, starts = np.unique(places, return_index=True)
+            for number, some in zip(
+                numbers[places].tolist(), np.split(rows, starts[1:]), strict=True
+            ):
+                self._saw(sort, block, number, some)
 
     def _parse(self, block: Block, numbers: np.ndarray, reading: Reading) -> Parsed:
         parsed = block.parse(numbers, reading, self.recipe.missing)

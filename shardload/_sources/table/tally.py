@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-_EXAMPLES = 20
+EXAMPLES = 20
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Tally:
     def saw(self, sort: str, column: int, sighting: Sighting) -> None:
         first = self.sightings.setdefault((sort, column), Sighting(0, sighting.place, []))
         first.count += sighting.count
-        first.examples = list(dict.fromkeys(first.examples + sighting.examples))[:_EXAMPLES]
+        first.examples = list(dict.fromkeys(first.examples + sighting.examples))[:EXAMPLES]
 
     def of(self, sort: str) -> dict[int, Sighting]:
         return {column: seen for (own, column), seen in self.sightings.items() if own == sort}
