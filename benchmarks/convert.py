@@ -7,6 +7,7 @@ Each measurement is a process of its own, start-up included, with the file in th
 
 import argparse
 import importlib.util
+import os
 import shutil
 import statistics
 import subprocess
@@ -59,8 +60,8 @@ def mixed_csv(rows):
 
 
 def measure(*arguments):
-    """Seconds, and the most private memory in MB."""
-    started, peak = time.perf_counter(), 0.0
+    """Seconds, the most private memory in MB, and processor seconds."""
+    started, peak, before = time.perf_counter(), 0.0, sum(os.times()[2:4])
     with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(OSError):
@@ -68,7 +69,7 @@ def measure(*arguments):
             time.sleep(0.01)
     if process.returncode:
         raise SystemExit(f"{arguments} failed with status {process.returncode}")
-    return time.perf_counter() - started, peak
+    return time.perf_counter() - started, peak, sum(os.times()[2:4]) - before
 
 
 def converting(path):
@@ -89,7 +90,8 @@ def compare(path, others, rounds):
     print(f"\n{path.name}, {path.stat().st_size / 1e6:,.0f} MB")
     for name, median in seconds.items():
         ratio, peak = median / seconds["shardload convert"], max(run[name][1] for run in runs)
-        print(f"  {name:<34}{median:8.2f} s {ratio:6.2f}x our time {peak:8,.0f} MB")
+        busy = statistics.median(run[name][2] for run in runs)
+        print(f"  {name:<32}{median:7.2f} s {ratio:5.2f}x ours {peak:7,.0f} MB {busy:7.1f} core-s")
 
 
 def main():
