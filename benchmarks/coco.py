@@ -157,7 +157,7 @@ def grouped(indices, groups):
 def replay(options):
     """Each rank's step in turn on one device; DDP would wait for the slowest."""
     ds = shards(options, 20_000)
-    seconds, sizes, warm = timer(ds, options.device), ds.select("size")[:][0].numpy(), set()
+    seconds, sizes = timer(ds, options.device), ds.select("size")[:][0].numpy()
     groups = np.digitize(sizes[:, 1] / sizes[:, 0], 2 ** np.linspace(-1, 1, 7))
     # All three divide the same order, so that the first and last have the same samples in a step.
     order = shardload.RankBatchSampler(ds, BATCH * RANKS, shuffle=True, seed=0, balance=None)
@@ -181,9 +181,7 @@ def replay(options):
                     ds.subset(indices), BATCH, device=options.device, transform=AUGMENT
                 )
                 batches, sides = list(loader), costs[indices, :2].amax(dim=0)
-                if (padded := tuple((-(-sides // 32)).tolist())) not in warm:
-                    warm.add(padded)
-                    seconds(batches)  # cuDNN plans for each new shape
+                seconds(batches)  # cuDNN plans for each new size of image and count of regions
                 times[name].append(1000 * seconds(batches))
                 objects = sum(len(target["labels"]) for target in batches[0][1])
                 terms.append([1, BATCH * sides.prod().item(), objects, times[name][-1]])

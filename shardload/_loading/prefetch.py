@@ -20,6 +20,7 @@ def prefetched(
     next_job: Callable[[], Callable[[], T] | None],
     threads: int,
     chores: Sequence[Callable[[], None]] = (),
+    first: int = 1,
 ) -> Generator[T, None, None]:
     """The jobs' results in order. `next_job` is called in the caller's thread, until it gives None.
 
@@ -40,7 +41,7 @@ def prefetched(
             pending.append(pool.submit(run, job))
 
     try:
-        submit_up_to(1)  # alone, to be quick and to show how large the others may be
+        submit_up_to(first)  # few, to be quick and to show how large the others may be
         running = [pool.submit(chore) for chore in chores]
         while pending:
             result = pending.popleft().result()

@@ -39,6 +39,8 @@ class Samples:
         )
         #: The height and width that all photos share, if they do. They are then stacked.
         self.photo_size = schema.details.get("size") if schema.kind == "images" else None
+        #: Whether most of the work is decoding that a GPU can do.
+        self.jpegs = "orientation" in needed and bool(schema.details.get("mostly_jpeg"))
         self.keypoint_names = [names for names in schema.details.get("keypoint_names", ()) if names]
 
     def assemble(self, batch: Batch, transfer: Transfer) -> list[Values]:

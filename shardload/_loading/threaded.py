@@ -30,8 +30,8 @@ from shardload.transforms._pipeline import Pipeline
 
 _CPU_RUN_BYTES = 1 << 23
 _GPU_RUN_BYTES = 1 << 25
-_CACHED_RUN_SHARE = 1 / 256  # of the GPU's memory
-_DECODED_RUN_SHARE = 1 / 512  # the same, since nvJPEG is quick only on dozens of photos at once
+_CACHED_RUN_SHARE = 1 / 256  # of the GPU's memory; nvJPEG also wants runs this large
+_JPEG_THREADS = 3  # there is one decoder, and more threads only fight over the GIL
 _INDEX_BYTES = 64  # what finding a row takes on the host, so narrow rows do not make huge runs
 
 #: For each device that has samples in the step, its fields.
@@ -108,6 +108,8 @@ class ThreadedReader:
             for leaf, cache in zip(self.shards, caches or [], strict=False):
                 leaf.caches[gpu] = cache
         self.caches = [cache for leaf in self.shards for cache in leaf.caches.values()]
+        jpegs = any(leaf.dataset._samples.jpegs for leaf in self.shards)
+        self.gpu_decodes = jpegs and bool(self.gpus) and self.decode == "auto"
         self.step_bytes = 0.0  # learnt from the runs, since transforms and decoding change it
 
     def steps(self, runs: Runs, key: int, threads: int) -> Generator[Step, None, None]:
@@ -127,9 +129,10 @@ class ThreadedReader:
 
         chores = [] if cached else [chore for reader in self.readers for chore in reader.chores()]
         chores += [cache.fill for cache in self.caches if not cache.ready]
-        with closing(
-            prefetched(next_job, min(threads, 2) if cached else threads, chores)
-        ) as results:
+        threads = min(threads, 2 if cached else _JPEG_THREADS if self.gpu_decodes else threads)
+        # A cached epoch is a few runs, so the host prepares the second while the GPU has the first.
+        first = threads if cached and self.step_bytes else 1
+        with closing(prefetched(next_job, threads, chores, first)) as results:
             for ready in results:
                 yield from self._handed_over(ready)
 
@@ -139,9 +142,7 @@ class ThreadedReader:
         memory = torch.cuda.get_device_properties(self.gpus[0]).total_memory
         if self.caches and all(cache.ready for cache in self.caches):
             return memory * _CACHED_RUN_SHARE
-        if self.decode == "auto" and "photo" in self.rows.form:
-            return max(_GPU_RUN_BYTES, memory * _DECODED_RUN_SHARE)
-        return _GPU_RUN_BYTES
+        return max(_GPU_RUN_BYTES, memory * _CACHED_RUN_SHARE if self.gpu_decodes else 0)
 
     def _prepare(self, find_run: Callable[[], Run], ahead: Order | None, key: int) -> _Ready:
         run = find_run()

@@ -85,7 +85,8 @@ def plan(job: Job) -> Plan:
         notes.append("Stored as files, and decoded on loading; --resize stores pixels instead.")
     fields += [Field("label", "int64", classes=classes)] if classes else []
     fields.append(Field("file", kind="text"))
-    details = {"size": list(size)} if size and not small else {}
+    jpeg = picture_files.mostly_jpeg(p.path for pictures in splits.values() for p in pictures)
+    details = {} if small else {"size": size and list(size), "mostly_jpeg": jpeg}
     schema = Schema("images", fields, ["image", "label"][: 1 + bool(classes)], details=details)
     labels = {name: label for label, name in enumerate(classes)}
     read = partial(_read, fields, labels, resize, job.options.skip_bad)

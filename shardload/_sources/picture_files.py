@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -69,6 +70,12 @@ def is_picture(path: str) -> bool:
             return bool(_SIGNATURE.match(file.read(16)))
     except OSError:
         return False
+
+
+def mostly_jpeg(paths: Iterable[str]) -> bool:
+    """Judged by the names, since it only tunes the loader."""
+    votes = Counter(path.lower().endswith((".jpg", ".jpeg")) for path in paths)
+    return votes[True] > 9 * votes[False]
 
 
 def pictures_in(folder: Path) -> Iterator[Path]:

@@ -39,7 +39,12 @@ def plan(job: Job) -> Plan:
         raise UsageError(f"{files[0].path} has no keypoints. Leave out --annotations.")
     keypoints = keypoints and max(keypoints, *map(len, labels.keypoints))
     fields = rows.fields_for(labels.classes, any(d.masks for d in documents), keypoints)
+    notes = [f"Split {f.split!r} is {f.path.name}, with photos from {f.photos}." for f in files]
+    notes.append(labels.note)
+    found = [_photos(job, *pair, findings, faults) for pair in zip(files, documents, strict=True)]
+    found = _numbered(files, found, notes)
     details = {
+        "mostly_jpeg": picture_files.mostly_jpeg(p.path for some in found for p in some),
         "category_ids": {
             f.split: ids for f, ids in zip(files[::-1], labels.ids[::-1], strict=True)
         },
@@ -47,10 +52,6 @@ def plan(job: Job) -> Plan:
     }
     default = ["image", *(name for name in _TARGET if name in {field.name for field in fields})]
     schema = Schema("detection", fields, default, details=details)
-    notes = [f"Split {f.split!r} is {f.path.name}, with photos from {f.photos}." for f in files]
-    notes.append(labels.note)
-    found = [_photos(job, *pair, findings, faults) for pair in zip(files, documents, strict=True)]
-    found = _numbered(files, found, notes)
 
     def tasks() -> Iterator[Task]:
         for file, document, by_id, some in zip(files, documents, labels.by_id, found, strict=True):

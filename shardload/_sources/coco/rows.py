@@ -18,7 +18,8 @@ from shardload._store import pictures
 from shardload._store.fields import Field
 
 #: What an object adds to a training step of Mask R-CNN, in pixels of the padded batch.
-OBJECT_COST = 8000
+#: `benchmarks/coco.py replay` fits it.
+OBJECT_COST = 6300
 
 
 @dataclass(frozen=True)
