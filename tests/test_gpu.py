@@ -5,7 +5,7 @@ import torch
 from numbered import numbered
 from torch.utils.data import TensorDataset
 
-from shardload import DataLoader, UsageError
+from shardload import DataLoader, RankBatchSampler, UsageError
 from shardload._loading import threaded
 
 pytestmark = pytest.mark.gpu
@@ -15,18 +15,21 @@ def wrong_values(loader, source, batches, streams):
     """Every check is queued behind slow work, so it runs long after its batch was let go."""
     wrong = [torch.zeros((), dtype=torch.int64, device="cuda") for _ in streams]
     busy, kept, done = torch.rand(3072, 3072, device="cuda"), [], 0
+    order = RankBatchSampler(source, loader.batch_size, shuffle=True, seed=0)
+    expected = torch.tensor([list(order) for _ in range(batches // len(loader))], device="cuda")
     torch.cuda.synchronize()
-    while done < batches:
+    for epoch in expected:
         passing = iter(loader)
-        for _ in range(len(loader)):
+        for rows in epoch:
             with torch.cuda.stream(streams[done % len(streams)]):
                 x, y = next(passing)
                 busy @ busy
-                wrong[done % len(streams)] += (x != source[y.clamp(0, len(source) - 1)]).sum()
+                wrong[done % len(streams)] += (x != source[rows]).sum() + (y != rows).sum()
             if (done := done + 1) % 97 == 0:
-                kept.append((x, y))
+                kept.append((x, rows))
     torch.cuda.synchronize()
-    return int(sum(wrong)) + sum(int((x != source[y]).sum()) for x, y in kept)
+    assert done == batches
+    return int(sum(wrong)) + sum(int((x != source[rows]).sum()) for x, rows in kept)
 
 
 @pytest.mark.parametrize("way", ["none", "device", "tensors", "other"])
@@ -38,23 +41,16 @@ def test_no_wrong_byte_in_2000_batches(tmp_path, way, streams):
     if way == "other":
         ds = type("Subclass", (TensorDataset,), {})(*ds.tensors)
     cache = way if way in ("none", "device") else "auto"
-    loader = DataLoader(ds, 50 if way == "other" else 200, shuffle=True, cache=cache)
+    loader = DataLoader(ds, 50 if way == "other" else 200, True, seed=0, cache=cache)
     chosen = [torch.cuda.current_stream(), torch.cuda.Stream()][:streams]
     assert wrong_values(loader, x.cuda(), 2000, chosen) == 0
 
 
 def test_that_check_fails_without_the_protection(tmp_path, monkeypatch):
     ds, x = numbered(tmp_path, 20_000, 2760, "32MB")
-    monkeypatch.setattr(threaded, "keep_for_current_stream", lambda data: None)
-    loader = DataLoader(ds, 200, shuffle=True, cache="none")
-    source, wrong = x.cuda(), []
-    busy = torch.rand(4096, 4096, device="cuda")
-    loader.set_epoch(0)
-    expected = torch.tensor(list(loader.sampler), device="cuda").split(200)
-    for (batch, _), rows in zip(loader, expected, strict=True):
-        busy @ busy
-        wrong.append((batch != source[rows]).any())
-    assert any(wrong)
+    monkeypatch.setattr(threaded, "keep_for_current_stream", lambda *arguments: None)
+    loader = DataLoader(ds, 200, shuffle=True, seed=0, cache="none", num_workers=1)
+    assert wrong_values(loader, x.cuda(), 1000, [torch.cuda.current_stream()]) > 0
 
 
 def test_the_cache_holds_the_view_and_only_when_asked(tmp_path):
@@ -62,8 +58,9 @@ def test_the_cache_holds_the_view_and_only_when_asked(tmp_path):
     for cache, share in (("none", 0), ("auto", 0.5), ("device", 0.5)):
         before = torch.cuda.memory_allocated()
         loader = DataLoader(ds.subset(range(10_000, 20_000)), 100, cache=cache)
-        for _ in range(2):
-            assert torch.equal(torch.cat([batch.cpu() for batch, _ in loader]), x[10_000:])
+        for mode in (True, False):
+            with torch.inference_mode(mode):
+                assert torch.equal(torch.cat([batch.cpu() for batch, _ in loader]), x[10_000:])
         assert (torch.cuda.memory_allocated() - before) / x.nbytes == pytest.approx(share, abs=0.05)
         del loader
 

@@ -1,6 +1,6 @@
 """A whole data set on a GPU."""
 
-import threading
+from collections import deque
 
 import numpy as np
 import torch
@@ -8,22 +8,27 @@ import torch
 from shardload._errors import UsageError
 from shardload._loading.dataset import Dataset
 from shardload._loading.samples import Values
-from shardload._loading.transfer import Transfer, side_stream
+from shardload._loading.transfer import Transfer, keep_for_current_stream, side_stream
 from shardload._machine import DEVICE_CACHE_SHARE
-from shardload._stopping import stop_event
+from shardload._stopping import pause
 from shardload._text import show_size
 
 _FILL_BYTES = 1 << 25
+_HEAD_START = 0.02  # seconds, for the first batch
 
 
 class DeviceCache:
     """It fills beside the first pass, which reads the shards until then, so nobody waits."""
 
     def __init__(self, dataset: Dataset, device: torch.device) -> None:
-        self.dataset, self.device, self.filled = dataset, device, 0
-        self._filling = threading.Lock()
-        # Allocated, filled and read on the side stream alone, so no other stream needs telling.
-        with torch.cuda.stream(side_stream(device)):
+        self.dataset, self.device = dataset, device
+        rows = max(1, _FILL_BYTES * len(dataset) // max(1, _bytes(dataset)))
+        self._unclaimed = deque(
+            range(i, min(i + rows, len(dataset))) for i in range(0, len(dataset), rows)
+        )
+        self._unfilled = set(self._unclaimed)
+        # Other threads fill it, and they could not write to a tensor made in inference mode.
+        with torch.cuda.stream(side_stream(device)), torch.inference_mode(False):
             self.columns = [
                 torch.empty((len(dataset), *like.shape[1:]), dtype=like.dtype, device=device)
                 for like in dataset[:0]
@@ -31,26 +36,35 @@ class DeviceCache:
 
     @property
     def ready(self) -> bool:
-        return self.filled == len(self.dataset)
+        return not self._unfilled
 
     def fill(self) -> None:
-        """Go on from where the last pass left off."""
-        rows = max(1, _FILL_BYTES * len(self.dataset) // max(1, _bytes(self.dataset)))
-        while not stop_event().is_set():
-            with self._filling:
-                if self.ready:
-                    return
-                start, end = self.filled, min(self.filled + rows, len(self.dataset))
-                transfer = Transfer(self.device)
-                with transfer.on_side_stream():
-                    parts = self.dataset._read(np.arange(start, end), transfer)
-                    for column, part in zip(self.columns, parts, strict=True):
-                        column[start:end] = torch.as_tensor(part)
-                self.filled = end
+        """Any number of threads may help, and a later pass goes on where these were stopped."""
+        pause(_HEAD_START)
+        while True:
+            try:
+                rows = self._unclaimed.popleft()
+            except IndexError:
+                return
+            try:
+                self._fill(rows)
+                self._unfilled.discard(rows)
+            finally:
+                if rows in self._unfilled:
+                    self._unclaimed.append(rows)
+            pause()
 
     def read(self, indices: np.ndarray, transfer: Transfer) -> list[Values]:
+        keep_for_current_stream(self.columns)
         index = transfer.send(indices)
         return [_select(column, index) for column in self.columns]
+
+    def _fill(self, rows: range) -> None:
+        transfer = Transfer(self.device)
+        with transfer.on_side_stream():
+            parts = self.dataset._read(np.arange(rows.start, rows.stop), transfer)
+            for column, part in zip(self.columns, parts, strict=True):
+                column[rows.start : rows.stop] = torch.as_tensor(part)
 
 
 def make_caches(

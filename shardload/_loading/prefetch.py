@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
@@ -19,6 +19,7 @@ _NAME = "shardload-load"
 def prefetched(
     next_job: Callable[[], Callable[[], T] | None],
     threads: int,
+    depth: int,
     chores: Sequence[Callable[[], None]] = (),
     first: int = 1,
 ) -> Generator[T, None, None]:
@@ -36,8 +37,8 @@ def prefetched(
         with slots:
             return job()
 
-    def submit_up_to(depth: int) -> None:
-        while len(pending) < depth and (job := next_job()):
+    def submit_up_to(count: int) -> None:
+        while len(pending) < count and (job := next_job()):
             pending.append(pool.submit(run, job))
 
     try:
@@ -48,13 +49,18 @@ def prefetched(
             for chore in running:
                 if chore.done():
                     chore.result()
-            submit_up_to(threads + 1)
+            submit_up_to(depth)
             yield result
             del result
     finally:
         stop.set()
         # The garbage collector may close a pass from one of these threads, which cannot wait.
         pool.shutdown(not threading.current_thread().name.startswith(_NAME), cancel_futures=True)
+
+
+def finish(jobs: Iterable[Callable[[], None]], threads: int) -> None:
+    waiting = iter(jobs)
+    deque(prefetched(lambda: next(waiting, None), threads, threads, first=threads), maxlen=0)
 
 
 @cache

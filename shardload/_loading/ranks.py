@@ -13,7 +13,7 @@ import torch.distributed as dist
 from shardload._errors import UsageError, warn
 from shardload._machine import usable_cores
 
-_MAX_THREADS = 12  # more only fight over the memory bus and the GIL
+_MAX_THREADS = 16  # more only fight over the memory bus and the GIL
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ def local_ranks() -> int:
     return min(world().size, stated or (gpus if gpus > 1 else world().size))
 
 
-def thread_count(num_workers: int) -> int:
-    share = max(1, usable_cores() // local_ranks())
+def thread_count(num_workers: int, spare: int = 0) -> int:
+    share = max(1, usable_cores() // local_ranks() - spare)
     return min(num_workers, max(2, share)) if num_workers else min(share, _MAX_THREADS)
 
 

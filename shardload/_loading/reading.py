@@ -13,9 +13,9 @@ from shardload import collate
 from shardload._errors import UsageError
 from shardload._loading import delegated
 from shardload._loading.dataset import Dataset, as_samples
-from shardload._loading.ranks import thread_count
 from shardload._loading.rows import leaves_of, rows_of
-from shardload._loading.threaded import Runs, SampledRuns, ScheduledRuns, ThreadedReader
+from shardload._loading.runs import Runs, SampledRuns, ScheduledRuns
+from shardload._loading.threaded import ThreadedReader
 from shardload._loading.transfer import CPU
 from shardload._order.schedule import Schedule
 from shardload.transforms._base import Transform
@@ -117,7 +117,7 @@ class Reading:
             if schedule
             else SampledRuns(self.torch_loader.batch_sampler or (), len(self.dataset), len(devices))
         )
-        with closing(reader.steps(runs, key, thread_count(self.arguments["num_workers"]))) as steps:
+        with closing(reader.steps(runs, key, self.arguments["num_workers"])) as steps:
             if self.collate_fn is None and self.container is tuple:
                 yield from steps
             elif ours:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
-from shardload._loading.dataset import as_indices
 from shardload._loading.device_cache import make_caches
-from shardload._loading.prefetch import prefetched
+from shardload._loading.prefetch import finish, prefetched
+from shardload._loading.ranks import thread_count
 from shardload._loading.rows import Rows, ShardRows, TensorRows
+from shardload._loading.runs import Runs
 from shardload._loading.samples import Values, cut
 from shardload._loading.transfer import (
     Transfer,
@@ -22,61 +23,20 @@ from shardload._loading.transfer import (
     keep_for_current_stream,
     map_tensors,
 )
-from shardload._order.division import cut_evenly
-from shardload._order.schedule import Run, Schedule
-from shardload._order.shuffles import Order
+from shardload._order.schedule import Run
 from shardload.transforms._base import Draws
 from shardload.transforms._pipeline import Pipeline
 
 _CPU_RUN_BYTES = 1 << 23
-_GPU_RUN_BYTES = 1 << 25
-_CACHED_RUN_SHARE = 1 / 256  # of the GPU's memory; nvJPEG also wants runs this large
+_GPU_RUN_BYTES = 1 << 25  # twice that from `_MANY_THREADS` on, which would queue for the GIL
+_MANY_THREADS = 8
+_STREAMED_SHARE = 1 / 48  # of the GPU's memory, for all runs under way
+_LARGE_RUN_SHARE = 1 / 256  # for one run that is gathered or decoded on the GPU
 _JPEG_THREADS = 3  # there is one decoder, and more threads only fight over the GIL
 _INDEX_BYTES = 64  # what finding a row takes on the host, so narrow rows do not make huge runs
 
 #: For each device that has samples in the step, its fields.
 Step = list[tuple[Any, ...]]
-
-
-class Runs(Protocol):
-    ahead: Order | None
-
-    def next(self, steps: int) -> Callable[[], Run] | None:
-        """Claim up to this many steps. The function is called in a thread."""
-
-
-class ScheduledRuns:
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.step, self.ahead = schedule, 0, schedule.ahead
-
-    def next(self, steps: int) -> Callable[[], Run] | None:
-        first, self.step = self.step, min(self.step + steps, self.schedule.steps)
-        return partial(self.schedule.run, first, self.step) if first < self.step else None
-
-
-class SampledRuns:
-    """From the user's sampler, which may be endless, and is only touched by the user's thread."""
-
-    ahead: Order | None = None
-
-    def __init__(self, batches: Iterable[Any], length: int, devices: int) -> None:
-        self.batches, self.length, self.devices, self.position = iter(batches), length, devices, 0
-
-    def next(self, steps: int) -> Callable[[], Run] | None:
-        indices: list[Any] = []
-        sizes = []
-        for _, batch in zip(range(steps), self.batches, strict=False):
-            before = len(indices)
-            indices += batch.tolist() if hasattr(batch, "tolist") else batch
-            sizes.append(len(indices) - before)
-        if not sizes:
-            return None
-        if not all(sizes):
-            raise IndexError("The batch sampler gave an empty batch.")
-        positions = np.arange(self.position, self.position + len(indices))
-        self.position += len(indices)
-        parts = cut_evenly(np.array(sizes), self.devices)
-        return lambda: Run(as_indices(indices, self.length), positions, parts)
 
 
 @dataclass(frozen=True)
@@ -110,44 +70,78 @@ class ThreadedReader:
         self.caches = [cache for leaf in self.shards for cache in leaf.caches.values()]
         jpegs = any(leaf.dataset._samples.jpegs for leaf in self.shards)
         self.gpu_decodes = jpegs and bool(self.gpus) and self.decode == "auto"
+        self.photos = any(f.kind == "photo" for s in self.shards for f in s.dataset._samples.fields)
+        self.gpu_memory = min(
+            (torch.cuda.get_device_properties(gpu).total_memory for gpu in self.gpus), default=0
+        )
+        self.finished_a_pass = False
         self.step_bytes = 0.0  # learnt from the runs, since transforms and decoding change it
 
-    def steps(self, runs: Runs, key: int, threads: int) -> Generator[Step, None, None]:
+    def steps(self, runs: Runs, key: int, num_workers: int) -> Generator[Step, None, None]:
         for reader in self.readers:
             reader.check_files()
+        threads = self._threads(num_workers)
+        fills = [cache.fill for cache in self.caches if not cache.ready] * threads
+        if self.cache == "device" and self.finished_a_pass:
+            finish(fills, threads)
+        if self.caches and all(cache.ready for cache in self.caches):
+            yield from self._from_cache(runs, key)
+        else:
+            yield from self._streamed(runs, key, threads, fills)
+        self.finished_a_pass = True
+
+    def _from_cache(self, runs: Runs, key: int) -> Iterator[Step]:
+        """A run is a few kernels on the caller's stream. Threads would only add their hand-offs."""
+        while find_run := runs.next(self._steps_in(self.gpu_memory * _LARGE_RUN_SHARE)):
+            made_on = [torch.cuda.current_stream(gpu) for gpu in self.gpus]
+            with torch.inference_mode(False):  # the run may outlast the caller's block
+                ready = self._prepare(find_run(), key, aside=False)
+            yield from self._handed_over(ready, made_on)
+
+    def _streamed(
+        self, runs: Runs, key: int, threads: int, fills: list[Callable[[], None]]
+    ) -> Iterator[Step]:
         for device in {tensor.device for tensor in self.tensors if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # the side stream will read them
-        cached = bool(self.caches) and all(cache.ready for cache in self.caches)
-        wanted = 0
+        depth, steps = threads + 1 + threads // 4, 0
+        size = self._run_bytes(threads, depth)
 
         def next_job() -> Callable[[], _Ready] | None:
-            nonlocal wanted  # starts at one step and grows, so that the first batch comes at once
-            fit = int(self._run_bytes() // self.step_bytes) if self.step_bytes else 1
-            wanted = max(1, fit if cached else min(fit, 4 * wanted))
-            run = runs.next(wanted)
-            return partial(self._prepare, run, None if cached else runs.ahead, key) if run else None
+            nonlocal steps  # starts at one and grows, so that the first batch comes at once
+            steps = min(self._steps_in(size), 4 * steps or 1)
+            find_run = runs.next(steps)
+            return partial(job, find_run) if find_run else None
 
-        chores = [] if cached else [chore for reader in self.readers for chore in reader.chores()]
-        chores += [cache.fill for cache in self.caches if not cache.ready]
-        threads = min(threads, 2 if cached else _JPEG_THREADS if self.gpu_decodes else threads)
-        # A cached epoch is a few runs, so the host prepares the second while the GPU has the first.
-        first = threads if cached and self.step_bytes else 1
-        with closing(prefetched(next_job, threads, chores, first)) as results:
+        def job(find_run: Callable[[], Run]) -> _Ready:
+            run = find_run()
+            if runs.ahead and any(reader.wants_notice for reader in self.readers):
+                self.rows.ask_ahead(runs.ahead(run.positions))
+            return self._prepare(run, key, aside=True)
+
+        chores = [chore for reader in self.readers for chore in reader.chores()] + fills
+        first = depth if self.step_bytes and threads >= _MANY_THREADS else 1
+        with closing(prefetched(next_job, threads, depth, chores, first)) as results:
             for ready in results:
-                yield from self._handed_over(ready)
+                yield from self._handed_over(ready, [])
 
-    def _run_bytes(self) -> float:
+    def _threads(self, num_workers: int) -> int:
+        if self.gpu_decodes:
+            return min(thread_count(num_workers), _JPEG_THREADS)
+        # A loop that feeds a GPU needs a core to launch its kernels.
+        return thread_count(num_workers, spare=int(bool(self.gpus) and not self.photos))
+
+    def _run_bytes(self, threads: int, depth: int) -> float:
         if not self.gpus:
             return _CPU_RUN_BYTES
-        memory = torch.cuda.get_device_properties(self.gpus[0]).total_memory
-        if self.caches and all(cache.ready for cache in self.caches):
-            return memory * _CACHED_RUN_SHARE
-        return max(_GPU_RUN_BYTES, memory * _CACHED_RUN_SHARE if self.gpu_decodes else 0)
+        if self.gpu_decodes:
+            return max(_GPU_RUN_BYTES, self.gpu_memory * _LARGE_RUN_SHARE)
+        most = _GPU_RUN_BYTES * (2 if threads >= _MANY_THREADS else 1)
+        return min(most, self.gpu_memory * _STREAMED_SHARE / depth)
 
-    def _prepare(self, find_run: Callable[[], Run], ahead: Order | None, key: int) -> _Ready:
-        run = find_run()
-        if ahead and any(reader.wants_notice for reader in self.readers):
-            self.rows.ask_ahead(ahead(run.positions))
+    def _steps_in(self, size: float) -> int:
+        return max(1, int(size // self.step_bytes)) if self.step_bytes else 1
+
+    def _prepare(self, run: Run, key: int, aside: bool) -> _Ready:
         count = len(run.sizes)
         steps: list[Step] = [[] for _ in range(count)]
         draws: list[list[Draws]] = [[] for _ in range(count)]
@@ -158,7 +152,7 @@ class ThreadedReader:
             if not len(indices):
                 continue
             transfer = Transfer(device, self.decode, self.pin)
-            with transfer.on_side_stream():
+            with transfer.on_side_stream() if aside else nullcontext():
                 columns = self.rows.read(indices, transfer)
                 stored = _bytes(columns)
                 if self.pipeline.steps:
@@ -177,11 +171,11 @@ class ThreadedReader:
         self.step_bytes = max(size / count, 0.9 * self.step_bytes)  # photos differ, so lean large
         return _Ready(steps, draws if self.pipeline.has_rest else None, everything)
 
-    def _handed_over(self, ready: _Ready) -> Iterator[Step]:
+    def _handed_over(self, ready: _Ready, made_on: list[torch.cuda.Stream]) -> Iterator[Step]:
         streams: list[int] = []
         for number, step in enumerate(ready.steps):
             if self.gpus and streams != (streams := current_streams(self.gpus)):
-                keep_for_current_stream(ready.columns)
+                keep_for_current_stream(ready.columns, made_on)
             if ready.draws:
                 pairs = zip(step, ready.draws[number], strict=True)
                 step = [tuple(self.pipeline.rest(list(part), draws)) for part, draws in pairs]

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from typing import Any
@@ -18,8 +18,8 @@ _side_streams_lock = threading.Lock()
 class Transfer:
     """One piece of work for one device: `allocate` on the host, fill, and `send`.
 
-    Inside `on_side_stream`, that runs beside the training stream. Buffers are never reused here:
-    torch's allocators recycle them once nothing refers to them.
+    Buffers from `allocate` may be sent only inside `on_side_stream`, which runs beside the training
+    stream. They are never reused here: torch's allocators recycle them once nothing refers to them.
     """
 
     def __init__(self, device: torch.device = CPU, decode: str = "cpu", pin: bool = False) -> None:
@@ -37,11 +37,11 @@ class Transfer:
 
     def send(self, array: np.ndarray) -> torch.Tensor:
         """The array as a tensor on the device. On the CPU the two share memory."""
+        tensor = torch.from_numpy(array)
         if self.device.type == "cuda" and array.size and not self._holds(array):
-            pinned = self.allocate(array.shape, array.dtype)
-            pinned[...] = array
-            array = pinned
-        return torch.from_numpy(array).to(self.device, non_blocking=self.device.type == "cuda")
+            tensor = torch.empty(array.shape, dtype=tensor.dtype, device=CPU, pin_memory=True)
+            tensor.numpy()[...] = array  # torch keeps this buffer until the copy is done
+        return tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
     @contextmanager
     def on_side_stream(self) -> Iterator[None]:
@@ -71,8 +71,10 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
         return _side_streams[device]
 
 
-def keep_for_current_stream(data: Any) -> None:
-    """Keep the side stream from reusing this memory while the caller's queued kernels read it."""
+def keep_for_current_stream(data: Any, unfinished: Sequence[torch.cuda.Stream] = ()) -> None:
+    """Keep the stream that made this memory from reusing it while the caller's kernels read it."""
+    for stream in unfinished:
+        torch.cuda.current_stream(stream.device).wait_stream(stream)
     streams: dict[torch.device, torch.cuda.Stream] = {}
 
     def keep(tensor: torch.Tensor) -> torch.Tensor:

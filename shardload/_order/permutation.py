@@ -11,7 +11,7 @@ import xxhash
 
 _SORTED_UP_TO = 4096  # a Feistel network mixes tiny domains poorly
 _TABLE_UP_TO = 1 << 17
-_DOUBLE_ROUNDS = 4
+_DOUBLE_ROUNDS = 3
 _CHUNK = 1 << 15  # positions at a time, so that the temporaries stay in cache
 
 

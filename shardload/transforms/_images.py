@@ -75,4 +75,7 @@ def sizes_of(images: Images, user: object) -> np.ndarray:
 
 def beside(tensor: torch.Tensor, values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Numbers on the tensor's device, without waiting for its stream."""
-    return torch.tensor(values, dtype=dtype, device="cpu").to(tensor.device, non_blocking=True)
+    numbers = torch.tensor(values, dtype=dtype, device="cpu")
+    if tensor.is_cuda and numbers.nbytes > 1 << 15:  # CUDA may wait with a large pageable copy
+        numbers = numbers.pin_memory()
+    return numbers.to(tensor.device, non_blocking=True)

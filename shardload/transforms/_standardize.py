@@ -76,7 +76,8 @@ class Standardize(Transform):
                 f"Standardize was measured on samples of shape {tuple(shape)}, and got a tensor"
                 f" of shape {tuple(x.shape)}. Apply it before anything that reshapes."
             )
-        return self.center.to(x.device), self.scale.to(x.device)
+        center, scale = (t.to(x.device, non_blocking=x.is_cuda) for t in (self.center, self.scale))
+        return center, scale
 
 
 def _make_room(module: Standardize, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:

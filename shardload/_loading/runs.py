@@ -1,0 +1,53 @@
+"""Where a pass's runs come from: our schedule, or the user's sampler."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from shardload._loading.dataset import as_indices
+from shardload._order.division import cut_evenly
+from shardload._order.schedule import Run, Schedule
+from shardload._order.shuffles import Order
+
+
+class Runs(Protocol):
+    ahead: Order | None
+
+    def next(self, steps: int) -> Callable[[], Run] | None:
+        """Claim up to this many steps. The function is called in a thread."""
+
+
+class ScheduledRuns:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.step, self.ahead = schedule, 0, schedule.ahead
+
+    def next(self, steps: int) -> Callable[[], Run] | None:
+        first, self.step = self.step, min(self.step + steps, self.schedule.steps)
+        return partial(self.schedule.run, first, self.step) if first < self.step else None
+
+
+class SampledRuns:
+    """From the user's sampler, which may be endless, and is only touched by the user's thread."""
+
+    ahead: Order | None = None
+
+    def __init__(self, batches: Iterable[Any], length: int, devices: int) -> None:
+        self.batches, self.length, self.devices, self.position = iter(batches), length, devices, 0
+
+    def next(self, steps: int) -> Callable[[], Run] | None:
+        indices: list[Any] = []
+        sizes = []
+        for _, batch in zip(range(steps), self.batches, strict=False):
+            before = len(indices)
+            indices += batch.tolist() if hasattr(batch, "tolist") else batch
+            sizes.append(len(indices) - before)
+        if not sizes:
+            return None
+        if not all(sizes):
+            raise IndexError("The batch sampler gave an empty batch.")
+        positions = np.arange(self.position, self.position + len(indices))
+        self.position += len(indices)
+        parts = cut_evenly(np.array(sizes), self.devices)
+        return lambda: Run(as_indices(indices, self.length), positions, parts)
