@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +13,12 @@ import pyarrow as pa
 from shardload._converter import output
 from shardload._converter.fingerprint import Fingerprint, fingerprint
 from shardload._converter.inputs import default_output, resolve
+from shardload._converter.process_workers import Processes
 from shardload._converter.ray_workers import RayWorkers
 from shardload._converter.tasks import Progress, carry_out
 from shardload._converter.workers import Threads, Workers
 from shardload._errors import ShardloadError, StorageError, UsageError
+from shardload._machine import usable_cores
 from shardload._sources.formats import format_of
 from shardload._sources.options import Options
 from shardload._sources.protocol import Format, Input, Job
@@ -25,6 +27,7 @@ from shardload._store.manifest import Manifest
 from shardload._text import parse_size
 
 DEFAULT_SHARD_SIZE = "32MB"
+PROCESSES_FROM_BYTES, PROCESSES_FROM_CORES = 200_000_000, 4
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,7 @@ def convert(
     folder = folder_at(default_output(inputs) if out is None else out)
     try:
         form = format_of(inputs, options)
-        workers = partial(RayWorkers, "auto" if ray is True else ray) if ray else Threads
-        conversion = _Conversion(form, inputs, options, size, folder, workers, progress)
-        return conversion.run(force)
+        return _Conversion(form, inputs, options, size, folder, ray, progress).run(force)
     except ShardloadError:
         raise
     except OSError as error:
@@ -66,7 +67,7 @@ class _Conversion:
     options: Options
     shard_size: int
     folder: Folder
-    start_workers: Callable[[], Workers]
+    ray: bool | str | None
     progress: Progress
 
     def run(self, force: bool) -> Converted:
@@ -80,7 +81,7 @@ class _Conversion:
             if not force and (found := output.reusable(self.folder, source.lasting)):
                 return Converted(self.folder, found, reused=True)
             with output.working_in(self.folder) as scratch:
-                with closing(self.start_workers()) as workers:
+                with closing(self._start_workers(source)) as workers:
                     job = Job(self.inputs, self.options, self.shard_size, scratch, workers.map)
                     try:
                         manifest = self._write(job, workers, source)
@@ -89,6 +90,12 @@ class _Conversion:
                 output.publish(self.folder, manifest)
         pa.default_memory_pool().release_unused()  # the caller may go on to train
         return Converted(self.folder, manifest, reused=False)
+
+    def _start_workers(self, source: Fingerprint) -> Workers:
+        if self.ray:
+            return RayWorkers("auto" if self.ray is True else self.ray)
+        large = source.bytes >= PROCESSES_FROM_BYTES and usable_cores() >= PROCESSES_FROM_CORES
+        return Processes() if large else Threads()
 
     def _write(self, job: Job, workers: Workers, source: Fingerprint) -> Manifest:
         first = self.form.plan(job)

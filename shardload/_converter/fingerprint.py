@@ -20,12 +20,13 @@ _SAMPLES, _SAMPLE_BYTES = 16, 1 << 16
 class Fingerprint:
     lasting: str  # options, names, sizes, times and samples of content: stored in the manifest
     fleeting: str  # inodes and change times: they catch any write, but differ in a copy
+    bytes: int
 
 
 def fingerprint(
     form: Format, inputs: Sequence[Input], options: Options, shard_size: int
 ) -> Fingerprint:
-    lasting, fleeting = xxhash.xxh3_128(), xxhash.xxh3_128()
+    lasting, fleeting, size = xxhash.xxh3_128(), xxhash.xxh3_128(), 0
     given = {name: _plain(value) for name, value in options.given().items()}
     lasting.update(json.dumps([given, shard_size, [i.split for i in inputs]]).encode())
     if inputs[0].arrays is not None:
@@ -34,13 +35,14 @@ def fingerprint(
         lasting.update(content_hash(inputs[0].arrays).encode())
     for number, path in enumerate(form.files(inputs, options)):
         found = os.stat(path)
+        size += found.st_size
         # The folder's name is a label in some formats, but a moved source is the same source.
         named = path.name if any(path == i.path for i in inputs) else path.absolute().parts[-2:]
         lasting.update(ascii((named, found.st_size, found.st_mtime_ns)).encode())
         fleeting.update(ascii((found.st_ino, found.st_ctime_ns)).encode())
         if number < _SAMPLED_FILES:
             lasting.update(_samples(path, found.st_size))
-    return Fingerprint(lasting.hexdigest(), fleeting.hexdigest())
+    return Fingerprint(lasting.hexdigest(), fleeting.hexdigest(), size)
 
 
 def _samples(path: Path, size: int) -> bytes:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from shardload._errors import ShardloadError, StorageError, UsageError
+from shardload._converter.workers import outcome_of
+from shardload._errors import StorageError, UsageError
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -66,10 +67,6 @@ class RayWorkers:
 
 
 def _call_in(folder: str, function: Callable[[A], B], item: A) -> tuple[B | None, Exception | None]:
-    """Our errors travel as values, so that they arrive without Ray's traceback in their text."""
     with suppress(OSError):  # relative paths mean what they do for the caller
         os.chdir(folder)
-    try:
-        return function(item), None
-    except (ShardloadError, OSError) as error:
-        return None, error
+    return outcome_of(function, item)

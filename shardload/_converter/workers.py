@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
+from shardload._errors import ShardloadError
 from shardload._machine import usable_cores
 from shardload._stopping import stop_with
 
@@ -24,7 +25,7 @@ class Workers(Protocol):
 
 
 class Threads:
-    """The parsers release the GIL, so threads serve, and no caller needs a `__main__` guard."""
+    """The parsers mostly release the GIL, so a few threads serve well, and take little memory."""
 
     def __init__(self) -> None:
         self.count = min(usable_cores(), _MAX_THREADS)
@@ -43,3 +44,11 @@ class Threads:
     def close(self) -> None:
         self.closing.set()
         self.pool.shutdown(cancel_futures=True)
+
+
+def outcome_of(function: Callable[[A], B], item: A) -> tuple[B | None, Exception | None]:
+    """For another process, from which our errors travel as values and so keep their wording."""
+    try:
+        return function(item), None
+    except (ShardloadError, OSError) as error:
+        return None, error

@@ -36,10 +36,7 @@ def format_of(inputs: Sequence[Input], options: Options) -> Format:
 
 def _recognise(source: Input, options: Options) -> Format:
     for name in _FORMATS:
-        try:
-            candidate = cast(Format, import_module(f"shardload._sources.{name}"))
-        except ModuleNotFoundError:  # TEMPORARY until every format is written
-            continue
+        candidate = cast(Format, import_module(f"shardload._sources.{name}"))
         if candidate.recognises(source, options):
             return candidate
     raise UsageError(
