@@ -39,6 +39,16 @@ def samples_per_second(batches, seconds=2.0, device="cpu", consume=None):
     return samples / (time.perf_counter() - started)
 
 
+def link_speed(device):
+    """Bytes per second from pinned memory to the GPU."""
+    import torch
+
+    source = torch.ones(1 << 28, dtype=torch.uint8).pin_memory()
+    copies = ((source.to(device, non_blocking=True),) for _ in range(20))
+    source.to(device)
+    return samples_per_second(copies, 0.05, device)
+
+
 def alternate(contenders, rounds=3):
     """Call each `name: measure` in turn, `rounds` times, so that noise hits all alike."""
     figures = {name: [] for name in contenders}

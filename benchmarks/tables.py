@@ -9,13 +9,13 @@ import warnings
 from functools import partial
 
 import torch
-from common import DATA, alternate, describe_machine, report, samples_per_second
+from common import DATA, alternate, describe_machine, link_speed, report, samples_per_second
 from torch.utils.data import DataLoader, TensorDataset
 
 import shardload
 
 #: rows, columns, batch size, numbers of shards
-TABLES = {"wide": (100_000, 2760, 1000, (35, 1000)), "narrow": (1_000_000, 32, 64, (1, 1000))}
+TABLES = {"wide": (335_000, 2760, 1000, (116,)), "narrow": (1_000_000, 32, 64, (1, 1000))}
 
 
 def table(rows, columns):
@@ -52,13 +52,6 @@ class Resident:
     def __iter__(self):
         for index in torch.randperm(len(self.x), device=self.x.device).split(self.batch_size):
             yield self.x[index], self.y[index]
-
-
-def link_speed(device):
-    source = torch.ones(1 << 28, dtype=torch.uint8).pin_memory()
-    copies = ((source.to(device, non_blocking=True),) for _ in range(20))
-    source.to(device)
-    return samples_per_second(copies, 0.05, device)
 
 
 def compare(name, device, seconds):
