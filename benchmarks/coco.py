@@ -25,7 +25,7 @@ from torchvision.transforms import functional
 
 import shardload
 from shardload import transforms as T
-from shardload._loading.transfer import map_tensors
+from shardload._nested import map_tensors
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from coco_maskrcnn import network, step

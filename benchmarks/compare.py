@@ -22,7 +22,8 @@ from common import DATA, describe_machine, link_speed, samples_per_second
 from peers import PEERS
 from workloads import WORKLOADS, Coco
 
-from shardload._doctor import bench, child
+from shardload._bench import comparison as bench
+from shardload._doctor import child
 
 NO_NETWORK = {
     "HF_HUB_OFFLINE": "1",

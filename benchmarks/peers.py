@@ -14,7 +14,7 @@ from workloads import Coco, decoded
 
 import shardload
 from shardload import transforms as T
-from shardload._loading.transfer import map_tensors
+from shardload._nested import map_tensors
 
 
 def ours(work, folder, workers, device, cache="none"):

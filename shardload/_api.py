@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from shardload._errors import warn
+from shardload._errors import UsageError, warn
 from shardload._loading.dataset import Dataset
 from shardload._store.folder import folder_at
 from shardload._store.reader import open_split
@@ -43,4 +43,10 @@ def convert(
     result = convert(source, out, **options)
     for message in result.manifest.warnings:
         warn(message)
-    return Dataset(View(open_split(result.folder, split)))
+    reader = open_split(result.folder, split)
+    if reader.manifest.fingerprint != result.manifest.fingerprint:
+        raise UsageError(
+            f"Another job has just converted into {result.folder} with another source or other"
+            " options. Give each its own out=."
+        )
+    return Dataset(View(reader))

@@ -96,3 +96,16 @@ def test_joining_weighs_scalars_and_tells_samples_from_heads():
     joined = join([output(1.0, 3), output(5.0, 1)], torch.device("cpu"), [3, 1])
     assert joined["loss"] == 2 and joined["ids"] == [3, 3, 3, 1]
     assert [head.shape for head in joined["heads"]] == [(4, 4)] * 2
+
+
+def test_tuples_of_pictures_are_never_cut_by_channel():
+    samples = [(torch.full((3, 4, 4), n), {"id": n}) for n in range(7)]
+
+    def zipped(batch):
+        return tuple(zip(*batch, strict=True))
+
+    ((images, targets),) = DataLoader(samples, 7, collate_fn=zipped, device=["cpu"] * 3)
+    assert [len(part) for part in images.parts] == [3, 2, 2]
+    assert_close(list(zip(images.whole(), targets.whole(), strict=True)), samples)
+    with pytest.raises(UsageError, match="Pass lists"):
+        DataParallel(Detector()).scatter(zipped(samples), {}, ["cpu"] * 3)

@@ -167,3 +167,10 @@ def test_medians_are_computed_once_for_each_view(tmp_path, monkeypatch, read_onl
     assert len(calls) == 2
     assert any(tmp_path.rglob("*.npz")) != read_only
     assert len(ds) == 3000
+
+
+def test_standardize_of_pictures_refuses_to_follow_a_rescaling():
+    scale = T.Standardize()
+    scale.load_state_dict({"center": torch.full((3, 1, 1), 120.0), "scale": torch.ones(3, 1, 1)})
+    with pytest.raises(UsageError, match="from 0 to 255"):
+        shardload.DataLoader(TensorDataset(torch.zeros(1, 3, 2, 2)), transform=[T.ToFloat(), scale])

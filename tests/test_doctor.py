@@ -58,7 +58,7 @@ def test_a_hang_wrong_bytes_and_a_death_are_each_named(monkeypatch, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("probe", ["copy", "all_reduce"])
 def test_the_real_probes_pass_from_a_gpu_to_itself(probe):
-    assert child.run(child.module("probes", probe, 60, 0, 0), 60) == child.Ended(0)
+    assert child.run(child.module("_doctor.probes", probe, 60, 0, 0), 60) == child.Ended(0)
 
 
 @pytest.mark.parametrize("where", ["anywhere", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -136,3 +136,12 @@ def test_under_torchrun_the_ranks_report_and_are_compared(tmp_path, rows):
     same = rows[0] == rows[1]
     assert checks["same data"] == checks["same order"] == ("ok" if same else "failure")
     assert (done.returncode == 0) == same
+
+
+def test_a_broken_driver_is_not_taken_for_no_gpu(tmp_path, monkeypatch):
+    script = tmp_path / "nvidia-smi"
+    script.write_text("#!/bin/sh\necho 'Failed to initialize NVML: version mismatch'; exit 18\n")
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (finding,) = driver.check({"torch": "2", "build": "13.0", "complaint": "", "gpus": []}, 30, 1)
+    assert finding.status == "failure" and "version mismatch" in finding.found

@@ -6,17 +6,18 @@ import pytest
 from support import ROOT
 
 COMMON = {"_errors", "_machine", "_stopping", "_text"}
-LOADING = {"_store", "_order", "transforms", "collate"}
+LOADING = {"_store", "_order", "_nested", "transforms", "collate"}
 MAY_IMPORT = {
-    **{name: set() for name in (*COMMON, "_store", "_order", "collate")},
+    **{name: set() for name in (*COMMON, "_store", "_order", "_nested", "collate")},
     "_sources": {"_store"},
     "_converter": {"_sources", "_store"},
-    "transforms": {"_order"},
+    "transforms": {"_order", "_nested"},
     "_loading": LOADING,
     "_doctor": {"_loading", *LOADING},
+    "_bench": {"_doctor", "_loading", "_nested"},
     "_preview": {"_loading", "_store"},
     "_api": {"_converter", "_loading", "_store"},
-    "_cli": {"_converter", "_doctor", "_preview", "_store"},
+    "_cli": {"_bench", "_converter", "_doctor", "_preview", "_store"},
 }
 WITHOUT_TORCH = {*COMMON, "_store", "_order", "_sources", "_converter", "_cli"}
 

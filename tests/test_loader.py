@@ -244,8 +244,11 @@ def test_dicts_pickling_and_gather_in_one_process(tmp_path):
     with pytest.raises(UsageError, match="got 7 outputs for 53 samples"):
         loader.gather(batches)
     assert_close(list(pickle.loads(pickle.dumps(loader))), list(loader))
-    next(iter(loader))
-    with pytest.raises(UsageError, match="ended after 1 of 7"):
+    names = [str(y) for batch in loader for y in batch["y"].tolist()]
+    next(iter(loader))  # a peek is no pass
+    assert loader.gather(names) == list(map(str, range(53)))
+    list(zip(range(2), loader, strict=False))
+    with pytest.raises(UsageError, match="ended after 2 of 7"):
         loader.gather(names)
     loader = DataLoader(ds, 8, drop_last=True)
     with pytest.raises(UsageError, match="missed 5 of 53"):
@@ -270,6 +273,9 @@ def test_padded_fills_after_the_data():
         ({"batch_sampler": [[0]], "batch_size": 2}, "batch_sampler= sets the batches"),
         ({"sampler": RankBatchSampler(Y, 2)}, "pass it as batch_sampler="),
         ({"batch_sampler": RankBatchSampler(range(99), 2)}, "same data set"),
+        ({"batch_sampler": RankBatchSampler(range(9), 2)}, "same data set"),
+        ({"batch_sampler": RankBatchSampler(Y, 2), "seed": 1}, "give it the seed="),
+        ({"cache": "device"}, "is for shards"),
         ({"cache": "gpu"}, "cache is 'gpu'"),
         ({"device": "cuda:99"}, "torch sees"),
         ({"device": "gpu"}, "device is 'gpu'"),
@@ -307,3 +313,45 @@ def test_the_automatic_device_on_four_pretended_gpus(
         monkeypatch.setenv(name, value)
     assert DataLoader(range(4)).device == torch.device("cuda", expected)
     assert any(w.category is shardload.ShardloadWarning for w in recwarn) == warns
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_subset_may_change_between_passes(tmp_path, device):
+    subset = data.Subset(numbered(tmp_path, 53)[0], [0, 1])
+    loader = DataLoader(subset, 8, device=device, cache="device")
+    for subset.indices in ([0, 1], [0, 1], [7, 8], [7, 8], [50, 9, 4]):
+        assert labels(loader) == [subset.indices]
+
+
+def test_assignments_take_effect_or_raise():
+    loader = DataLoader[tuple](data.TensorDataset(X, Y), 50)
+    loader.collate_fn = len
+    assert list(loader) == [50, 3] and len(iter(loader)) == 2
+    with pytest.raises(ValueError, match="batch_size cannot change"):
+        loader.batch_size = 8
+
+
+def test_an_error_is_never_taken_for_the_end_of_the_epoch():
+    partners = iter(range(2))
+    batches = iter(DataLoader(range(9), batch_transform=lambda batch: next(partners)))
+    assert [next(batches), next(batches)] == [0, 1]
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        next(batches)
+    with pytest.raises(UsageError, match="ended with an error"):
+        next(batches)
+
+
+def test_a_field_selected_twice_is_two_tensors(tmp_path):
+    ds, x = numbered(tmp_path, 53)
+    ((scaled, plain),) = DataLoader(
+        ds.select("x", "x"), 53, transform=T.Standardize(ds), device="cpu"
+    )
+    assert torch.equal(plain, x) and not torch.equal(scaled, x)
+
+
+def test_joined_tables_with_other_codes_bring_a_warning(tmp_path):
+    for name, kinds in (("a", "cat dog"), ("b", "dog fox")):
+        rows = "".join(f"1,{kind}\n" for kind in kinds.split() * 3)
+        (tmp_path / f"{name}.csv").write_text(f"size,label\n{rows}")
+    with pytest.warns(shardload.ShardloadWarning, match="classes of field 'y'"):
+        DataLoader(shardload.convert(tmp_path / "a.csv") + shardload.convert(tmp_path / "b.csv"))

@@ -218,3 +218,12 @@ def test_s3_through_a_restart_a_corrupt_download_and_a_killed_rank(tmp_path):
             end(process)
     done = command("verify", url, env={**environment, "AWS_MAX_ATTEMPTS": "1"}, check=False)
     assert done.returncode == 1 and "Check the server" in done.stderr
+
+
+def test_a_script_that_ends_in_the_middle_of_a_pass_exits(http, tmp_path):
+    script = (
+        "import shardload, sys\n"
+        "batches = iter(shardload.DataLoader(shardload.open(sys.argv[1]), 10))\n"
+        "next(batches)"
+    )
+    assert python("-c", script, f"{http.url}/ds", timeout=100).stderr == ""

@@ -144,3 +144,28 @@ def test_a_state_from_other_data_or_another_order_is_refused(tmp_path):
     state = DataLoader(TensorDataset(x), 7).state_dict()
     with pytest.raises(UsageError, match="other data"):
         DataLoader(TensorDataset(-x), 7).load_state_dict(state)
+
+
+def test_a_peek_in_the_middle_of_a_pass_leaves_the_state():
+    peeker, other = samplers(range(100), 5, 2, shuffle=True)
+    for step, _ in enumerate(zip(peeker, other, strict=True)):
+        if step:
+            next(iter(peeker))
+        assert peeker.state_dict() == other.state_dict()
+
+
+def test_peeking_for_every_batch_brings_a_warning():
+    sampler = samplers(range(100), 5, 2, shuffle=True)[0]
+    with pytest.warns(shardload.ShardloadWarning, match="same batch each time"):
+        assert len({tuple(next(iter(sampler))) for _ in range(6)}) == 1
+
+
+def test_a_peek_at_one_loader_does_not_move_another_that_shares_its_generator():
+    seeds = []
+    for peeks in (True, False):
+        generator = torch.Generator().manual_seed(0)
+        train, val = (DataLoader(range(9), shuffle=True, generator=generator) for _ in range(2))
+        if peeks:
+            next(iter(val))
+        seeds.append(train.state_dict()["seed"])
+    assert seeds[0] == seeds[1]

@@ -19,7 +19,7 @@ def command(
     device: Annotated[str, typer.Option(metavar="NAME", help="Such as cpu or cuda:1.")] = "auto",
 ) -> None:
     """Measure our loader beside torch's DataLoader, both shuffling this data set."""
-    from shardload._doctor.bench import compare
+    from shardload._bench.comparison import compare
     from shardload._store.folder import folder_at
     from shardload._store.reader import open_split
 

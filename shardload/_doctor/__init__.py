@@ -1,1 +1,1 @@
-"""Why GPUs hang or starve: one check per file, and a benchmark on the user's own data."""
+"""Why GPUs hang or starve: one check per file."""

@@ -10,7 +10,7 @@ _SLOW = 5e9  # bytes per second; eight lanes of PCIe 3 give more
 def check(gpu: int, deadline: float) -> Finding:
     name, ended = (
         f"host to GPU {gpu}",
-        child.run(child.module("probes", "bandwidth", deadline, gpu), deadline),
+        child.run(child.module("_doctor.probes", "bandwidth", deadline, gpu), deadline),
     )
     if ended.fault:
         remedy = (

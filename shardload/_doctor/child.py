@@ -24,11 +24,10 @@ START_UP_SECONDS = 120  # importing torch from a network disk can take a minute
 class Ended:
     result: Any = None
     fault: str | None = None  # continues "it ..."
-    hung: bool = False
 
 
 def module(name: str, *arguments: object) -> list[str]:
-    return [sys.executable, "-m", f"shardload._doctor.{name}", *map(str, arguments)]
+    return [sys.executable, "-m", f"shardload.{name}", *map(str, arguments)]
 
 
 def run(
@@ -57,7 +56,7 @@ def run(
             _end(child)
         lines = log.read_text(errors="replace").strip().splitlines()
     if status is None:
-        return Ended(fault=f"hung for {allowed:g} s", hung=True)
+        return Ended(fault=f"hung for {allowed:g} s")
     results = [line.removeprefix(RESULT) for line in lines if line.startswith(RESULT)]
     if status == 0 and results:
         return Ended(json.loads(results[-1]))

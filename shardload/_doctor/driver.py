@@ -13,7 +13,8 @@ from shardload._text import plural, show_size
 def check(survey: dict[str, Any], deadline: float, ranks: int | None) -> Iterator[Finding]:
     gpus, build = survey["gpus"], survey["build"]
     try:
-        installed = len(re.findall(r"^GPU \d", _nvidia_smi(deadline, "-L"), re.MULTILINE))
+        listed = _nvidia_smi(deadline, "-L")
+        installed = len(re.findall(r"^GPU \d", listed, re.MULTILINE))
         newest = re.search(r"CUDA Version: *([\d.]+)", _nvidia_smi(deadline))
     except subprocess.TimeoutExpired:
         found = f"nvidia-smi hung for {deadline:g} s."
@@ -28,9 +29,14 @@ def check(survey: dict[str, Any], deadline: float, ranks: int | None) -> Iterato
     if gpus:
         kinds = sorted({f"{gpu['name']} ({show_size(gpu['memory'])})" for gpu in gpus})
         yield Finding("driver", "ok", f"{about} {plural(len(gpus), 'GPU')}: {', '.join(kinds)}.")
+    elif broken := re.search(r"(Failed to initialize|NVIDIA-SMI has failed|Unable to ).*", listed):
+        remedy = (
+            "Reboot after a driver update, or install the driver again; in Docker, pass --gpus."
+        )
+        yield Finding("driver", "failure", f"{about} nvidia-smi says: {broken[0]}", remedy)
     elif not installed:
         yield Finding("driver", "ok", f"{about} There is no NVIDIA GPU; batches stay on the CPU.")
-    elif visible is None or too_old or not build:
+    elif visible is None or too_old or not build or survey["complaint"]:
         found = f"{about} It can use none of the {plural(installed, 'GPU')}. {survey['complaint']}"
         remedy = "Install a torch build for the driver's CUDA version or older, or a newer driver."
         yield Finding("driver", "failure", found.strip(), remedy)
@@ -53,7 +59,7 @@ def _visibility(visible: str | None, seen: int, installed: int, ranks: int | Non
 def _nvidia_smi(deadline: float, *arguments: str) -> str:
     try:
         process = subprocess.Popen(
-            ["nvidia-smi", *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+            ["nvidia-smi", *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
     except OSError:
         return ""

@@ -28,7 +28,7 @@ def _on_this_rank(
     location: str | None, split: str | None, ranks: int | None, deadline: float
 ) -> Iterator[Finding]:
     gpus = []
-    survey = child.run(child.module("probes", "survey", deadline), deadline)
+    survey = child.run(child.module("_doctor.probes", "survey", deadline), deadline)
     if survey.fault:
         remedy = "Check that `import torch` and nvidia-smi work, and look for Xid errors in dmesg."
         yield Finding("driver", "failure", f"Starting torch and CUDA {survey.fault}.", remedy)

@@ -20,12 +20,16 @@ _PROBES = {"copy": "The peer copy", "all_reduce": "The all-reduce"}
 
 
 def check(gpus: int, deadline: float) -> list[Finding]:
+    unavailable = threading.Event()
+
     def faults_of(pair: tuple[int, int]) -> list[str]:
         faults = []
         for name, what in _PROBES.items():
-            ended = child.run(child.module("probes", name, deadline, *pair), deadline)
+            ended = child.run(child.module("_doctor.probes", name, deadline, *pair), deadline)
             if ended.fault or ended.result:
                 faults.append(f"{what} {ended.fault or f'gave {ended.result:,} wrong bytes'}.")
+            elif ended.result is None:
+                unavailable.set()
         return faults
 
     # Pairs with the same sum share no GPU, so those that run together seldom meet.
@@ -39,7 +43,8 @@ def check(gpus: int, deadline: float) -> list[Finding]:
         finally:
             stop.set()
     if not any(faults.values()):
-        found = f"Peer copies and all-reduces are right in {plural(len(pairs), 'pair')}."
+        tried = "(this torch has no NCCL to try)" if unavailable.is_set() else "and all-reduces"
+        found = f"Peer copies {tried} are right in {plural(len(pairs), 'pair')}."
         return [Finding("GPU pairs", "ok", found if pairs else "One GPU has no pair to check.")]
     remedy = _remedy()
     return [

@@ -47,15 +47,15 @@ def copy(first: int, second: int) -> int:
     return wrong
 
 
-def all_reduce(first: int, second: int) -> int:
-    """The number of bytes that are wrong in NCCL's sum."""
+def all_reduce(first: int, second: int) -> int | None:
+    """The number of bytes that are wrong in NCCL's sum; None if torch has no NCCL."""
     from torch.cuda import nccl
 
     parts = {gpu: torch.randint(1, 1000, (1 << 18,)).float() for gpu in {first, second}}
     expected = torch.stack(list(parts.values())).sum(0).view(torch.uint8)
     tensors = [part.to(gpu) for gpu, part in parts.items()]
     if not nccl.is_available(tensors):
-        return 0
+        return None
     nccl.all_reduce(tensors)
     return sum(int((tensor.cpu().view(torch.uint8) != expected).sum()) for tensor in tensors)
 

@@ -13,7 +13,7 @@ import torch
 
 from shardload._errors import UsageError
 from shardload._loading.samples import Samples, Values, cut
-from shardload._loading.transfer import Transfer, take
+from shardload._loading.transfer import Transfer
 from shardload._order.permutation import Permutation, derive
 from shardload._store.columns import read_column
 from shardload._store.fields import Field
@@ -105,7 +105,7 @@ class Dataset(torch.utils.data.Dataset[tuple[Any, ...]]):
 
     def _read(self, indices: np.ndarray, transfer: Transfer) -> list[Values]:
         rows = self._view.rows_of(indices)
-        batch = self._view.reader.read(self._samples.fields, rows, transfer.allocate, take)
+        batch = self._view.reader.read(self._samples.fields, rows, transfer.allocate, _take)
         return self._samples.assemble(batch, transfer)
 
 
@@ -152,3 +152,9 @@ def _counts(shares: Sequence[float], length: int) -> list[int]:
         f"random_split got {list(shares)}; expected fractions that add up to 1, or counts that"
         f" add up to {length:,}."
     )
+
+
+def _take(table: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
+    """A `Take` that copies once. NumPy's would copy all of a table that is not contiguous."""
+    source, target = torch.from_numpy(table), torch.from_numpy(out)
+    torch.index_select(source, 0, torch.from_numpy(index), out=target)

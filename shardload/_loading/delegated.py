@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardload._loading.parallel import split_by_sample
-from shardload._loading.transfer import copy_ahead, map_tensors
+from shardload._loading.parallel import as_field, split_by_sample
+from shardload._loading.transfer import copy_ahead
+from shardload._nested import map_tensors
 from shardload._order.schedule import Schedule
 from shardload.transforms._base import Draws
 from shardload.transforms._pipeline import Pipeline
@@ -78,7 +79,10 @@ def in_parts(batches: Iterable[Any], devices: int) -> Iterator[list[Any]]:
             yield [batch]
             continue
         columns, rebuild = fields_of(batch)
-        yield [rebuild(list(part)) for part in split_by_sample(tuple(columns), devices)[0]]
+        yield [
+            rebuild(list(part))
+            for part in split_by_sample(tuple(map(as_field, columns)), devices)[0]
+        ]
 
 
 def transformed(

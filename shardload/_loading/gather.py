@@ -11,7 +11,7 @@ import torch.distributed as dist
 from shardload._errors import UsageError
 from shardload._loading.ranks import group_is_live
 from shardload._loading.sampler import Pass, RankBatchSampler
-from shardload._loading.transfer import map_tensors
+from shardload._nested import map_tensors
 
 
 class _Share(NamedTuple):
@@ -73,7 +73,7 @@ def _share(sampler: RankBatchSampler, latest: Pass | None, outputs: Any) -> _Sha
         )
     order = {**sampler._fixed_state(), "batch_size": sampler.batch_size}
     if order["shuffle"] != "none":
-        order.update(seed=latest.seed, epoch=latest.epoch)
+        order.update(seed=latest.seed, epoch=latest.ticket.epoch)
     on_cpu = map_tensors(  # a copy, as a pickled slice would take its whole storage along
         lambda tensor: tensor.detach().to("cpu", copy=True), outputs if is_tensor else list(outputs)
     )

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch.utils.data import IterableDataset
 
 from shardload._errors import UsageError
+from shardload._loading.arguments import check_choice, check_sampling, whole_number
 from shardload._loading.dataset import Dataset
 from shardload._loading.gather import gather
+from shardload._loading.iterator import PassIterator, Stopwatch
 from shardload._loading.parallel import per_device
 from shardload._loading.ranks import find_devices, world
 from shardload._loading.reading import Reading
 from shardload._loading.rows import leaves_of
-from shardload._loading.sampler import Pass, RankBatchSampler, draw_seed, whole_number
+from shardload._loading.sampler import Pass, RankBatchSampler, draw_seed
 from shardload._order.permutation import derive
 
+T_co = TypeVar("T_co", covariant=True)
+_FIXED = ("dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "generator")
 _NOT_OUR_ORDER = (
     "{} needs shardload's own order, and this loader follows a sampler or an IterableDataset."
     " Use shuffle=, or batch_sampler=shardload.RankBatchSampler(...)."
@@ -37,7 +41,7 @@ class _NoState(UsageError, AttributeError):
     pass
 
 
-class DataLoader:
+class DataLoader(Generic[T_co]):
     """This rank's batches, on this rank's device. It takes every argument of torch's DataLoader.
 
     `batch_size` is per rank. Shards are read in threads and divided among ranks; a `TensorDataset`
@@ -91,24 +95,20 @@ class DataLoader:
         decode: str = "auto",
         as_dict: bool = False,
     ) -> None:
-        _check_choice("cache", cache, "auto", "device", "none")
-        _check_choice("decode", decode, "auto", "cpu")
-        _check_sampling(
-            dataset, batch_size, shuffle, sampler, batch_sampler, drop_last, distributed
-        )
+        check_choice("cache", cache, "auto", "device", "none")
+        check_choice("decode", decode, "auto", "cpu")
+        check_sampling(dataset, batch_size, shuffle, sampler, batch_sampler, drop_last, distributed)
         if isinstance(device, list | tuple) and (not device or batch_size is None):
             raise UsageError("A list for device= needs at least one device, and a batch_size.")
-        self.dataset, self.drop_last, self.generator = dataset, drop_last, generator
+        self.dataset = dataset
         self.batch_size = batch_size if batch_sampler is None else None
-        self.num_workers = whole_number(num_workers, "num_workers", least=0)
-        self.collate_fn, self.pin_memory = collate_fn, pin_memory
         self._device, self._batch_transform, self._seed = device, batch_transform, seed
         self._devices: list[torch.device] = []
         self._epoch = 0  # where the order is not ours
         self._latest: Pass | None = None
-        self._timing = [0, 0.0, 0.0]  # steps, seconds, seconds waited
+        self._watch = Stopwatch()
 
-        self._order = batch_sampler if isinstance(batch_sampler, RankBatchSampler) else None
+        self._order = _given_order(dataset, batch_size, sampler, batch_sampler, seed, distributed)
         if sampler is None and batch_sampler is None and not isinstance(dataset, IterableDataset):
             if distributed is None:
                 distributed = all(isinstance(leaf, Dataset) for leaf in leaves_of(dataset))
@@ -118,17 +118,12 @@ class DataLoader:
                 1 if batch_size is None else batch_size,
                 shuffle=shuffle or False,
                 drop_last=drop_last,
-                seed=seed,
+                # Drawn now: later, a peek at another loader could have moved one rank's generator.
+                seed=draw_seed(generator) if seed is None and generator else seed,
                 group=None if isinstance(distributed, bool) else distributed,
                 **ranks,
             )
-            self._order._generator = generator
         if self._order is not None:
-            if len(self._order.dataset) > len(dataset):
-                raise UsageError(
-                    f"The batch sampler is for {len(self._order.dataset):,} samples, and the data"
-                    f" set has {len(dataset):,}. Give both the same data set."
-                )
             self.state_dict = self._order.state_dict
             self.load_state_dict = self._order.load_state_dict
 
@@ -136,7 +131,8 @@ class DataLoader:
             "batch_size": batch_size,
             "sampler": sampler,
             "batch_sampler": batch_sampler,
-            "num_workers": num_workers,
+            "num_workers": whole_number(num_workers, "num_workers", least=0),
+            "collate_fn": collate_fn,
             "pin_memory": pin_memory,
             "drop_last": drop_last,
             "timeout": timeout,
@@ -148,38 +144,23 @@ class DataLoader:
             "pin_memory_device": pin_memory_device,
             "in_order": in_order,
         }
-        self._reading = Reading(
-            dataset,
-            self._order is not None,
-            torch_arguments,
-            collate_fn,
-            transform,
-            cache,
-            decode,
-            as_dict,
-        )
+        ours = self._order is not None
+        self._plan_reading = partial(Reading, dataset, ours, transform, cache, decode, as_dict)
+        reading = self._plan_reading(torch_arguments)
         if self._order is None:
-            self.sampler: Any = self._reading.torch_loader.sampler
-            self.batch_sampler: Any = self._reading.torch_loader.batch_sampler
+            self.sampler: Any = reading.torch_loader.sampler
+            self.batch_sampler: Any = reading.torch_loader.batch_sampler
         else:
             self.sampler = self._order.sampler
             self.batch_sampler = None if batch_size is None else self._order
+        self._reading = reading
 
     def __len__(self) -> int:
         """Batches per epoch; the same on every rank."""
         return len(self._reading.torch_loader if self._order is None else self._order)
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator: the pass starts at the first `next`, and dropping it ends its threads.
-        started = asked = time.perf_counter()
-        timing = self._timing = [0, 0.0, 0.0]
-        with closing(self._pass()) as batches:
-            for batch in batches:
-                now = time.perf_counter()
-                timing[:] = timing[0] + 1, now - started, timing[2] + now - asked
-                yield batch
-                asked = time.perf_counter()
-        timing[1] = time.perf_counter() - started
+        return PassIterator(self._pass, self.__len__)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("state_dict", "load_state_dict"):
@@ -187,6 +168,18 @@ class DataLoader:
         if "_reading" in self.__dict__ and name in self._reading.arguments:
             return self._reading.arguments[name]
         raise AttributeError(f"'DataLoader' object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """As with torch's loader, some arguments can be assigned later, and the others say so."""
+        if "_reading" in self.__dict__:
+            if name in _FIXED:
+                raise UsageError(f"{name} cannot change once a loader is made. Make another.")
+            if name in self._reading.arguments:
+                name, value = (
+                    "_reading",
+                    self._plan_reading({**self._reading.arguments, name: value}),
+                )
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_latest": None, "_devices": []}
@@ -225,32 +218,35 @@ class DataLoader:
         return gather(self._order, self._latest, outputs, self.device)
 
     def timing(self) -> Timing:
-        steps, seconds, waited = self._timing
-        if not steps:
+        watch, samples = self._watch, self._reading.samples_delivered
+        if not watch.steps:
             return Timing(0.0, 0.0)
-        samples = self._reading.samples_delivered
         if self._latest:
             division, rank = self._latest.schedule.division, self._latest.schedule.rank
-            samples = len(range(rank, division.dealt_before(int(steps)), division.ranks))
-        return Timing(samples / seconds, waited / seconds)
+            samples = len(range(rank, division.dealt_before(watch.steps), division.ranks))
+        seconds = watch.latest - watch.started
+        return Timing(samples / seconds, watch.waited / seconds)
 
-    def _pass(self) -> Generator[Any, None, None]:
+    def _pass(self, watch: Stopwatch) -> Generator[Any, None, None]:
         self._devices = self._devices or find_devices(self._device)
+        earlier, self._watch = (self._latest, self._watch), watch
         if self._order is None:
-            self._seed = (
-                draw_seed(self.generator)
-                if self._seed is None and self._reading.draws
-                else self._seed
-            )
+            if self._seed is None and self._reading.draws:
+                self._seed = draw_seed(self.generator)
             key = derive("draws", self._seed or 0, self._epoch, world().rank)
             self._epoch += 1
             with closing(self._reading.steps(None, key, self._devices)) as steps:
-                yield from map(self._finish, steps)
-        else:
-            current = self._latest = self._order._begin(len(self._devices))
-            key = derive("draws", current.seed, current.epoch)
+                yield from (self._finish(step) for step in steps)
+            return
+        current = self._latest = self._order._begin(len(self._devices))
+        key = derive("draws", current.seed, current.ticket.epoch)
+        try:
             with closing(self._reading.steps(current.schedule, key, self._devices)) as steps:
-                yield from self._order._counted(current, map(self._finish, steps))
+                yield from self._order._counted(current, (self._finish(step) for step in steps))
+        finally:
+            peeked = current.delivered == 1 < current.schedule.steps
+            if peeked and self._latest is current and earlier[0]:
+                self._latest, self._watch = earlier
 
     def _finish(self, parts: list[Any]) -> Any:
         if self._batch_transform:
@@ -260,39 +256,26 @@ class DataLoader:
         return parts[0]
 
 
-def _check_choice(name: str, value: Any, *choices: str) -> None:
-    if value not in choices:
-        raise UsageError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}.")
-
-
-def _check_sampling(
+def _given_order(
     dataset: Any,
     batch_size: int | None,
-    shuffle: Any,
     sampler: Any,
     batch_sampler: Any,
-    drop_last: bool,
+    seed: Any,
     distributed: Any,
-) -> None:
-    if isinstance(dataset, str) or hasattr(dataset, "__fspath__"):
-        raise UsageError(
-            f"DataLoader takes a data set, not a path. Use shardload.open({dataset!r})."
-        )
+) -> RankBatchSampler | None:
     if isinstance(sampler, RankBatchSampler) and batch_size is not None:
         raise UsageError("A RankBatchSampler gives batches; pass it as batch_sampler=.")
-    if sampler is not None and shuffle:
-        raise UsageError("sampler= sets the order, so leave shuffle= out.")
-    if batch_sampler is not None and (
-        batch_size != 1 or shuffle or sampler is not None or drop_last
-    ):
+    if not isinstance(batch_sampler, RankBatchSampler):
+        return None
+    if len(batch_sampler.dataset) != len(dataset):
         raise UsageError(
-            "batch_sampler= sets the batches, so leave batch_size=, shuffle=, sampler= and"
-            " drop_last= out."
+            f"The batch sampler is for {len(batch_sampler.dataset):,} samples, and the data set"
+            f" has {len(dataset):,}. Give both the same data set."
         )
-    if batch_size is None and drop_last:
-        raise UsageError("batch_size=None gives single samples, so leave drop_last= out.")
-    if isinstance(dataset, IterableDataset) and (shuffle or distributed not in (None, False)):
+    if seed is not None or distributed not in (None, True):
         raise UsageError(
-            "An IterableDataset has no indices to shuffle or divide. Let it do that itself, or"
-            " convert it to shards."
+            "The RankBatchSampler sets the order and the division, so give it the seed=, and"
+            " group= or rank= and world_size=."
         )
+    return batch_sampler

@@ -12,7 +12,7 @@ from torch import nn
 
 from shardload._errors import UsageError
 from shardload._loading.samples import cut
-from shardload._loading.transfer import map_tensors
+from shardload._nested import map_tensors, moved
 from shardload._order.division import cut_evenly
 
 _call = threading.local()  # `scatter` tells `gather` how many samples each replica had
@@ -60,13 +60,15 @@ class DataParallel(nn.DataParallel):  # type: ignore[type-arg]
         # The base class would skip `scatter` without a GPU, and run only the first part with one.
         inputs, keywords = _made_whole((inputs, keywords))
         if self.device_ids:
-            inputs, keywords = _moved((inputs, keywords), self.src_device_obj)
+            inputs, keywords = moved((inputs, keywords), self.src_device_obj)
         return self.module(*inputs, **keywords)
 
     def scatter(self, inputs: Any, kwargs: Any, device_ids: Sequence[Any]) -> Any:
+        for value in (*inputs, *(kwargs or {}).values()):
+            _refuse_tuple_of_pictures(value)
         parts, _call.counts = split_by_sample((inputs, kwargs or {}), len(device_ids), self.dim)
         devices = [torch.device(device) for device in device_ids]
-        parts = [_moved(part, device) for part, device in zip(parts, devices, strict=False)]
+        parts = [moved(part, device) for part, device in zip(parts, devices, strict=False)]
         return tuple(part[0] for part in parts), tuple(part[1] for part in parts)
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
@@ -129,7 +131,7 @@ def join(
         fields = {key: joined([part[key] for part in parts]) for key in first}
         return fields if type(first) is dict else type(first)(fields.items())  # type: ignore[call-arg]
     if isinstance(first, list) and (not counts or _per_sample(parts, counts, dim)):
-        return _moved([sample for part in parts for sample in part], device)
+        return moved([sample for part in parts for sample in part], device)
     if isinstance(first, tuple | list):
         return _like(first, [joined(alike) for alike in zip(*parts, strict=True)])
     if isinstance(first, float) and counts:
@@ -143,12 +145,28 @@ def per_device(parts: Sequence[Any], device: torch.device) -> Any:
     if not isinstance(first, tuple | list | Mapping):
         return PerDevice(parts)
     keys = list(first) if isinstance(first, Mapping) else range(len(first))
-    fields: list[Any] = [PerDevice([part[key] for part in parts]) for key in keys]
+    fields: list[Any] = [PerDevice([as_field(part[key]) for part in parts]) for key in keys]
     if len(fields) > 1 and isinstance(first[keys[-1]], torch.Tensor):
         fields[-1] = join(fields[-1].parts, device)
     return (
         dict(zip(keys, fields, strict=True)) if isinstance(first, Mapping) else _like(first, fields)
     )
+
+
+def as_field(values: Any) -> Any:
+    """In a collated batch a plain tuple holds samples, as `tuple(zip(*samples))` makes them."""
+    return list(values) if type(values) is tuple else values
+
+
+def _refuse_tuple_of_pictures(value: Any) -> None:
+    pictures = type(value) is tuple and all(
+        isinstance(x, torch.Tensor) and x.ndim == 3 and len(x) == 3 for x in value
+    )
+    if pictures and value and (len(value) != 2 or value[0].shape != value[1].shape):  # not (h, c)
+        raise UsageError(
+            "The model got a tuple of pictures, and a tuple's tensors are each split by colour"
+            " channel. Pass lists, as in model(list(images), list(targets))."
+        )
 
 
 def _per_sample(lists: Sequence[list[Any]], counts: Sequence[int], dim: int) -> bool:
@@ -178,17 +196,13 @@ def _made_whole(data: Any) -> Any:
 def _sample_count(part: Any) -> int | None:
     batched: list[Any] = []
     _map_batched(batched.append, part, 0)
-    return len(batched[0]) if batched else len(part) if isinstance(part, tuple) else None
+    return len(batched[0]) if batched else None
 
 
 def _first_device(data: Any) -> torch.device | None:
     devices: list[torch.device] = []
     map_tensors(lambda tensor: devices.append(tensor.device), data)
     return devices[0] if devices else None
-
-
-def _moved(data: Any, device: torch.device | None) -> Any:
-    return map_tensors(lambda tensor: tensor.to(device), data)
 
 
 def _like(model: Any, items: list[Any]) -> Any:

@@ -1,5 +1,6 @@
 """Threads that prepare runs ahead of the training loop."""
 
+import atexit
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -29,38 +30,66 @@ def prefetched(
     thread is raised here, and closing the generator ends them all.
     """
     stop = threading.Event()
-    pool = ThreadPoolExecutor(threads + len(chores), _NAME, _set_up_thread, (stop, _openmp()))
-    slots = threading.Semaphore(threads)  # a finished chore's thread must not add to them
+    pool = ThreadPoolExecutor(threads, _NAME, _set_up_thread, (stop, _openmp()))
     pending: deque[Future[T]] = deque()
-
-    def run(job: Callable[[], T]) -> T:
-        with slots:
-            return job()
 
     def submit_up_to(count: int) -> None:
         while len(pending) < count and (job := next_job()):
-            pending.append(pool.submit(run, job))
+            pending.append(pool.submit(job))
 
+    background = _Chores(stop)
     try:
         submit_up_to(first)  # few, to be quick and to show how large the others may be
-        running = [pool.submit(chore) for chore in chores]
+        background.start(chores)
         while pending:
             result = pending.popleft().result()
-            for chore in running:
-                if chore.done():
-                    chore.result()
+            if background.failures:
+                raise background.failures[0]
             submit_up_to(depth)
             yield result
             del result
     finally:
         stop.set()
         # The garbage collector may close a pass from one of these threads, which cannot wait.
-        pool.shutdown(not threading.current_thread().name.startswith(_NAME), cancel_futures=True)
+        wait = not threading.current_thread().name.startswith(_NAME)
+        pool.shutdown(wait, cancel_futures=True)
+        if wait:
+            background.end()
 
 
 def finish(jobs: Iterable[Callable[[], None]], threads: int) -> None:
     waiting = iter(jobs)
     deque(prefetched(lambda: next(waiting, None), threads, threads, first=threads), maxlen=0)
+
+
+class _Chores:
+    """Daemon threads, ended at exit: Python would wait for others before it closes their pass."""
+
+    def __init__(self, stop: threading.Event) -> None:
+        self.stop = stop
+        self.threads: list[threading.Thread] = []
+        self.failures: list[Exception] = []
+
+    def start(self, chores: Sequence[Callable[[], None]]) -> None:
+        if chores:
+            atexit.register(self.end)
+        for chore in chores:
+            thread = threading.Thread(target=self._run, args=(chore,), name=_NAME, daemon=True)
+            thread.start()
+            self.threads.append(thread)
+
+    def end(self) -> None:
+        self.stop.set()
+        atexit.unregister(self.end)
+        for thread in self.threads:
+            thread.join()
+
+    def _run(self, chore: Callable[[], None]) -> None:
+        _set_up_thread(self.stop, _openmp())
+        try:
+            chore()
+        except Exception as error:  # noqa: BLE001 (the loop raises it)
+            self.failures.append(error)
 
 
 @cache

@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import default_collate, default_convert
 
 from shardload import collate
-from shardload._errors import UsageError
+from shardload._errors import UsageError, warn
 from shardload._loading import delegated
 from shardload._loading.dataset import Dataset, as_samples
-from shardload._loading.rows import leaves_of, rows_of
+from shardload._loading.rows import identity_of, leaves_of, rows_of
 from shardload._loading.runs import Runs, SampledRuns, ScheduledRuns
 from shardload._loading.threaded import ThreadedReader
 from shardload._loading.transfer import CPU
@@ -21,6 +21,7 @@ from shardload._order.schedule import Schedule
 from shardload.transforms._base import Transform
 from shardload.transforms._pipeline import Pipeline
 
+_ON_DEVICE = (None, default_collate, collate.stack, collate.lists, collate.padded)
 _WORKER_ARGUMENTS = (
     "num_workers",
     "timeout",
@@ -35,19 +36,25 @@ class Reading:
         self,
         dataset: Any,
         our_order: bool,
-        arguments: dict[str, Any],
-        collate_fn: Callable[[Any], Any] | None,
         transform: Any,
         cache: str,
         decode: str,
         as_dict: bool,
+        arguments: dict[str, Any],
     ) -> None:
         self.dataset, self.arguments, self.cache, self.decode = dataset, arguments, cache, decode
         self.batched = arguments["batch_size"] is not None
         leaves = leaves_of(dataset)
         shards = [leaf for leaf in leaves if isinstance(leaf, Dataset)]
         self.in_threads = self.batched and rows_of(dataset) is not None
-        self.collate_fn = collate_fn
+        self.collate_fn = collate_fn = arguments["collate_fn"]
+        # Any other collate_fn expects samples on the CPU, as torch would give them.
+        self.collates_on_device = collate_fn in _ON_DEVICE
+        if cache == "device" and not (self.in_threads and shards and self.collates_on_device):
+            raise UsageError(
+                'cache="device" is for shards read in batches, without a collate_fn of your own.'
+                " Leave it out; batch_transform= can change a batch on the device."
+            )
         self.container: Callable[[Any], Any] = tuple if shards else list  # torch gives lists
         self.names = shards[0].field_names if as_dict and shards else None
         if as_dict and not shards:
@@ -55,9 +62,10 @@ class Reading:
                 "as_dict=True needs the field names that only a shardload Dataset has."
             )
         self.samples_delivered = 0
-        self._reader: ThreadedReader | None = None
+        self._cached: tuple[str, ThreadedReader] | None = None
+        _warn_of_unlike_codes(shards)
 
-        passed: dict[str, Any] = dict(arguments, collate_fn=collate_fn)
+        passed = dict(arguments)
         if self.in_threads or len(shards) == len(leaves):  # shards never start processes
             passed = {key: passed[key] for key in passed if key not in _WORKER_ARGUMENTS}
         self._indices = delegated.ScheduledIndices(self.batched)
@@ -78,7 +86,7 @@ class Reading:
         self.torch_loader = torch.utils.data.DataLoader(dataset, **passed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_reader": None}
+        return {**self.__dict__, "_cached": None}
 
     def steps(
         self, schedule: Schedule | None, key: int, devices: list[torch.device]
@@ -95,23 +103,7 @@ class Reading:
     def _through_threads(
         self, schedule: Schedule | None, key: int, devices: list[torch.device]
     ) -> Generator[list[Any], None, None]:
-        # The user's own collate_fn expects samples on the CPU, as torch would give them.
-        ours = self.collate_fn in (
-            None,
-            default_collate,
-            collate.stack,
-            collate.lists,
-            collate.padded,
-        )
-        if self._reader is None:
-            rows = rows_of(self.dataset)
-            assert rows is not None
-            pin = self.arguments["pin_memory"] and torch.cuda.is_available() and ours
-            homes = devices if ours else [CPU] * len(devices)
-            reader = ThreadedReader(rows, homes, self.pipeline, self.cache, self.decode, pin)
-            self._reader = reader if reader.caches else None  # else follow changes to the data set
-        else:
-            reader = self._reader
+        reader = self._reader(devices)
         runs: Runs = (
             ScheduledRuns(schedule)
             if schedule
@@ -120,10 +112,23 @@ class Reading:
         with closing(reader.steps(runs, key, self.arguments["num_workers"])) as steps:
             if self.collate_fn is None and self.container is tuple:
                 yield from steps
-            elif ours:
+            elif self.collates_on_device:
                 yield from self._collated(steps)
             else:
                 yield from delegated.moved_ahead(self._collated(steps), devices)
+
+    def _reader(self, devices: list[torch.device]) -> ThreadedReader:
+        """A new one follows changes to a `Subset`; one with a cache is kept until there are any."""
+        if self._cached and self._cached[0] == identity_of(self.dataset):
+            return self._cached[1]
+        self._cached, rows, direct = None, rows_of(self.dataset), self.collates_on_device
+        assert rows is not None
+        pin = self.arguments["pin_memory"] and torch.cuda.is_available() and direct
+        homes = devices if direct else [CPU] * len(devices)
+        reader = ThreadedReader(rows, homes, self.pipeline, self.cache, self.decode, pin)
+        if reader.caches:
+            self._cached = identity_of(self.dataset), reader
+        return reader
 
     def _collated(self, steps: Iterable[list[tuple[Any, ...]]]) -> Iterator[list[Any]]:
         for step in steps:
@@ -166,3 +171,15 @@ class Reading:
 
 def _holds_ours(step: Any) -> bool:
     return isinstance(step, Transform) or any(map(_holds_ours, getattr(step, "transforms", ())))
+
+
+def _warn_of_unlike_codes(shards: list[Dataset]) -> None:
+    for other in shards[1:]:
+        for ours, theirs in zip(shards[0]._samples.fields, other._samples.fields, strict=False):
+            for what in ("classes", "categories", "columns"):
+                one, two = getattr(ours, what), getattr(theirs, what)
+                if one and two and one != two:
+                    warn(
+                        f"The joined data sets differ in the {what} of field {ours.name!r}, so its"
+                        " values mean different things. Convert them together, or with --like."
+                    )

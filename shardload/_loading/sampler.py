@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,11 +9,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardload._errors import UsageError
-from shardload._loading.ordering import costs_for, shuffle_for, warn_if_scattered
+from shardload._errors import UsageError, warn
+from shardload._loading.arguments import whole_number
+from shardload._loading.costs import costs_for
 from shardload._loading.ranks import Ranks, find_ranks
 from shardload._loading.rows import identity_of
-from shardload._order.cursor import Cursor
+from shardload._loading.shuffling import shuffle_for, warn_if_scattered
+from shardload._order.cursor import Cursor, Ticket
 from shardload._order.division import Division
 from shardload._order.permutation import derive
 from shardload._order.schedule import Schedule
@@ -28,9 +29,8 @@ class Pass:
     """One rank's way through one epoch."""
 
     seed: int
-    epoch: int
+    ticket: Ticket
     schedule: Schedule
-    ticket: int
     delivered: int = 0  # steps
 
 
@@ -72,7 +72,6 @@ class RankBatchSampler(torch.utils.data.Sampler[list[int]]):
         )
         self._seed = None if seed is None else whole_number(seed, "seed", least=None)
         self._drawn_seed: int | None = None
-        self._generator: torch.Generator | None = None
         self._arguments = (shuffle, weights, balance)
         self._given_ranks, self._group = (rank, world_size), group
         self._cursor = Cursor()
@@ -100,7 +99,7 @@ class RankBatchSampler(torch.utils.data.Sampler[list[int]]):
 
     def state_dict(self) -> dict[str, Any]:
         """A few JSON values, equal on all ranks, that count the samples handed over so far."""
-        cursor = self._cursor
+        cursor = self._cursor.place
         moving = {"seed": self._current_seed(), "epoch": cursor.epoch, "position": cursor.position}
         return {**self._fixed_state(), **moving}
 
@@ -131,9 +130,14 @@ class RankBatchSampler(torch.utils.data.Sampler[list[int]]):
         if not self._begun:
             self._begun = True
             warn_if_scattered(self.dataset, self._arguments[0])
-        ticket, cursor = self._cursor.begin(), self._cursor
-        schedule = self._schedule(cursor.epoch, cursor.position, devices)
-        return Pass(self._current_seed(), cursor.epoch, schedule, ticket)
+        if self._cursor.peeks_in_a_row == 5 and self._arguments[0]:
+            warn(
+                "When divided, a pass that ends after one batch is a peek, so next(iter(loader))"
+                " gives the same batch each time. Keep one iterator, or call set_epoch."
+            )
+        ticket = self._cursor.begin()
+        schedule = self._schedule(ticket.epoch, ticket.position, devices)
+        return Pass(self._current_seed(), ticket, schedule)
 
     def _counted(self, current: Pass, batches: Iterable[T]) -> Iterator[T]:
         """Move the cursor as each of the pass's batches is handed over."""
@@ -143,7 +147,7 @@ class RankBatchSampler(torch.utils.data.Sampler[list[int]]):
                 current.delivered += 1
                 cursor.hand_over(current.ticket, division, current.delivered)
                 yield batch
-            cursor.exhaust(current.ticket, division)
+            cursor.exhaust(current.ticket)
         finally:
             cursor.drop(current.ticket)
 
@@ -177,10 +181,10 @@ class RankBatchSampler(torch.utils.data.Sampler[list[int]]):
     def _current_seed(self) -> int:
         if self._seed is not None:
             return self._seed
-        if self._generator is None and self._ranks().size > 1:
+        if self._ranks().size > 1:
             return 0  # the ranks' global generators may differ
         if self._drawn_seed is None:
-            self._drawn_seed = draw_seed(self._generator)
+            self._drawn_seed = draw_seed(None)
         return self._drawn_seed
 
     @cached_property
@@ -217,11 +221,3 @@ class RankSamples(torch.utils.data.Sampler[int]):
 def draw_seed(generator: torch.Generator | None) -> int:
     device = "cpu" if generator is None else generator.device
     return int(torch.randint(1 << 53, (), generator=generator, device=device))  # exact in any JSON
-
-
-def whole_number(value: Any, name: str, least: int | None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise UsageError(f"{name} is {value!r}; expected a whole number.")
-    if least is not None and value < least:
-        raise UsageError(f"{name} is {value!r}; expected {least} or more.")
-    return operator.index(value)

@@ -8,6 +8,7 @@ import torch
 
 from shardload._loading.detection import masks_of
 from shardload._loading.transfer import Transfer
+from shardload._nested import map_tensors
 from shardload._store.fields import Batch, Column, Field, Ragged
 from shardload._store.manifest import Schema
 
@@ -46,6 +47,11 @@ class Samples:
     def assemble(self, batch: Batch, transfer: Transfer) -> list[Values]:
         """One column per name, on the transfer's device. `batch` may be overwritten or kept."""
         columns = [self._column(field, batch, transfer) for field in self._selected]
+        for number, field in enumerate(self._selected):
+            if any(
+                field is other for other in self._selected[:number]
+            ):  # or transforms change both
+                columns[number] = map_tensors(torch.clone, columns[number])
         if not self.paired:
             return columns
         keys = [field.name for field in self._selected[1:]]

@@ -21,8 +21,8 @@ from shardload._loading.transfer import (
     Transfer,
     current_streams,
     keep_for_current_stream,
-    map_tensors,
 )
+from shardload._nested import map_tensors
 from shardload._order.schedule import Run
 from shardload.transforms._base import Draws
 from shardload.transforms._pipeline import Pipeline

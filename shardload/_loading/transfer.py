@@ -2,13 +2,14 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from copy import copy
 from typing import Any
 
 import numpy as np
 import torch
+
+from shardload._nested import map_tensors
 
 CPU = torch.device("cpu")
 _side_streams: dict[torch.device, torch.cuda.Stream] = {}
@@ -116,37 +117,3 @@ def copy_ahead(batch: Any, device: torch.device) -> Callable[[], Any]:
         return moved
 
     return receive
-
-
-def map_tensors(
-    function: Callable[[torch.Tensor], Any], data: Any, device: torch.device | None = None
-) -> Any:
-    """Through nested containers. With `device`, other objects that have a `to` are moved too."""
-
-    def each(item: Any) -> Any:
-        return map_tensors(function, item, device)
-
-    if isinstance(data, torch.Tensor):
-        return function(data)
-    if isinstance(data, tuple) and hasattr(data, "_fields"):
-        return data.to(device) if device and hasattr(data, "to") else type(data)(*map(each, data))
-    if type(data) in (list, tuple):
-        return type(data)(map(each, data))
-    if device and callable(getattr(data, "to", None)):
-        return data.to(device)
-    if isinstance(data, Mapping) and hasattr(data, "update"):
-        result: Any = copy(data)
-        result.update({key: each(value) for key, value in data.items()})
-        return result
-    if hasattr(type(data), "__dataclass_fields__"):
-        result = copy(data)
-        for name in data.__dataclass_fields__:
-            object.__setattr__(result, name, each(getattr(data, name)))
-        return result
-    return data
-
-
-def take(table: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
-    """A `Take` that copies once. NumPy's would copy all of a table that is not contiguous."""
-    source, target = torch.from_numpy(table), torch.from_numpy(out)
-    torch.index_select(source, 0, torch.from_numpy(index), out=target)

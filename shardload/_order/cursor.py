@@ -1,62 +1,78 @@
 """Where a loader stands: before, during and after a pass."""
 
+from typing import NamedTuple
+
 from shardload._order.division import Division
 
 
-class Cursor:
-    """`epoch` and `position` count what all ranks together have been handed.
+class Place(NamedTuple):
+    epoch: int = 0
+    position: int = 0  # what all ranks together have been handed
+    interrupted: bool = False
 
+
+class Ticket(NamedTuple):
+    number: int  # once a later pass counts, an earlier one no longer moves the cursor
+    epoch: int
+    position: int
+
+
+class Cursor:
+    """
     | after | the cursor is at | the next pass starts at |
     |---|---|---|
     | a pass's last batch | the next epoch's start | the same |
     | some of its batches | just after them | the next epoch's start |
-    | a peek: one batch, divided, then dropped | where it was before | the same |
+    | a peek: one batch, divided, then dropped | where it was before | as before |
     | `restore` or `set_epoch` | what they say | the same |
     """
 
     def __init__(self) -> None:
-        self.epoch = self.position = 0
-        self._interrupted = False
-        self._before_peek: tuple[int, int] | None = None
-        self._ticket = 0  # only the latest pass moves the cursor
+        self._settled = Place()
+        self._peek: tuple[Ticket, Place] | None = None  # until a second batch is asked for
+        self._issued = self._counting = 0
+        self.peeks_in_a_row = 0
+
+    @property
+    def place(self) -> Place:
+        return self._peek[1] if self._peek else self._settled
 
     def upcoming(self) -> tuple[int, int]:
-        if self._before_peek:
-            return self._before_peek
-        return (self.epoch + 1, 0) if self._interrupted else (self.epoch, self.position)
+        epoch, position, interrupted = self._settled
+        return (epoch + 1, 0) if interrupted else (epoch, position)
 
     def restore(self, epoch: int, position: int) -> None:
-        self.epoch, self.position = epoch, position
-        self._interrupted, self._before_peek = False, None
-        self._ticket += 1
+        self._issued += 1
+        self._settle(self._issued, Place(epoch, position))
 
     def set_epoch(self, epoch: int) -> None:
         """Naming the epoch that comes next anyway keeps a restored position in it."""
         upcoming, position = self.upcoming()
         self.restore(epoch, position if epoch == upcoming else 0)
 
-    def begin(self) -> int:
-        """Move to where the next pass starts; return that pass's ticket."""
-        self.restore(*self.upcoming())
-        return self._ticket
+    def begin(self) -> Ticket:
+        self._issued += 1
+        return Ticket(self._issued, *self.upcoming())
 
-    def hand_over(self, ticket: int, division: Division, steps: int) -> None:
+    def hand_over(self, ticket: Ticket, division: Division, steps: int) -> None:
         """The pass is about to have delivered this many steps."""
-        if ticket != self._ticket:
-            return
-        peeking = steps == 1 and division.ranks > 1
-        self._before_peek = (self.epoch, self.position) if peeking else None
-        self._interrupted = steps < division.steps
-        if self._interrupted:
-            self.position = division.start + division.dealt_before(steps)
-        else:
-            self.epoch, self.position = self.epoch + 1, 0
+        place = Place(ticket.epoch + 1)
+        if steps < division.steps:
+            place = Place(ticket.epoch, division.start + division.dealt_before(steps), True)
+        if steps > 1 or division.ranks == 1:
+            self._settle(ticket.number, place)
+        elif ticket.number >= self._counting:
+            self._peek = ticket, place
+            self.peeks_in_a_row += 1
 
-    def exhaust(self, ticket: int, division: Division) -> None:
+    def exhaust(self, ticket: Ticket) -> None:
         """The pass was asked for more than it had, so it was no peek."""
-        if ticket == self._ticket:
-            self.restore(self.epoch + (division.steps == 0), 0)
+        self._settle(ticket.number, Place(ticket.epoch + 1))
 
-    def drop(self, ticket: int) -> None:
-        if ticket == self._ticket and self._before_peek:
-            self.restore(*self._before_peek)
+    def drop(self, ticket: Ticket) -> None:
+        if self._peek and self._peek[0] == ticket:
+            self._peek = None
+
+    def _settle(self, number: int, place: Place) -> None:
+        if number >= self._counting:
+            self._counting, self._settled, self._peek, self.peeks_in_a_row = number, place, None, 0

@@ -25,6 +25,7 @@ from shardload._store.folder import TEMPORARY
 from shardload._store.locks import exclusive
 
 T = TypeVar("T")
+_FIRST_PAUSE = 0.1
 PATIENCE = 60.0  # seconds of failures before giving up: enough for a server to restart
 FIRST_CONTACT_PATIENCE = 5.0  # a server that never answered is more likely a wrong address
 
@@ -109,8 +110,9 @@ class RemoteFolder:
 
     def _call(self, name: str, action: Callable[[Any, str], T], since: float | None = None) -> T:
         """Try again and again, with growing pauses, unless the store gave a clear answer."""
-        since, delay = since or time.monotonic(), 0.1
+        since, delay = since or time.monotonic(), _FIRST_PAUSE
         while True:
+            began = time.monotonic()
             try:
                 files, path = self._resolved(name)
                 files.invalidate_cache()
@@ -123,6 +125,10 @@ class RemoteFolder:
                     raise
                 final = isinstance(error, PermissionError | NotImplementedError)
                 final |= getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+                if (
+                    delay == _FIRST_PAUSE
+                ):  # a long transfer that breaks has not been failing all along
+                    since += time.monotonic() - began
                 waited = time.monotonic() - since
                 if final or waited > (PATIENCE if self._answered else FIRST_CONTACT_PATIENCE):
                     raise StorageError(

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import default_collate
 
 from shardload._errors import UsageError
+from shardload._nested import moved
 from shardload.transforms._images import Target, Targets, as_tensor, is_pil
 from shardload.transforms._targets import PER_OBJECT
 from shardload.transforms._torchvision import is_v2, name_of
@@ -64,21 +65,21 @@ class Looped:
     def __call__(self, batch: Any, targets: Targets | None) -> Any:
         device = getattr(batch[0], "device", "cpu")
         results = []
-        for number, sample in enumerate(_moved(batch, "cpu")):
+        for number, sample in enumerate(moved(batch, "cpu")):
             if self.pil:
                 from torchvision.transforms.functional import to_pil_image
 
                 sample = to_pil_image(sample)
-            target = _moved(targets.each[number], "cpu") if targets else None
+            target = moved(targets.each[number], "cpu") if targets else None
             for step in self.steps:
                 sample, target = (
                     (step(sample), None) if target is None else _paired(step, sample, target)
                 )
             results.append(_plain(sample))
             if targets:
-                targets.each[number] = _moved(target, device)
+                targets.each[number] = moved(target, device)
         ragged = len({getattr(result, "shape", None) for result in results}) > 1
-        return _moved(results if targets or ragged else default_collate(results), device)
+        return moved(results if targets or ragged else default_collate(results), device)
 
 
 def _paired(step: Any, image: Any, target: Target) -> tuple[Any, Target]:
@@ -124,11 +125,3 @@ def _plain(value: Any) -> Any:
     if is_pil(value):
         return as_tensor(value)
     return value.as_subclass(torch.Tensor) if isinstance(value, torch.Tensor) else value
-
-
-def _moved(data: Any, device: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _moved(value, device) for key, value in data.items()}
-    if type(data) in (list, tuple):
-        return type(data)(_moved(item, device) for item in data)
-    return data.to(device) if isinstance(data, torch.Tensor) else data

@@ -10,6 +10,7 @@ from shardload._errors import UsageError, warn
 from shardload.transforms._base import Draws, Transform
 from shardload.transforms._images import ImageTransform, Targets
 from shardload.transforms._looped import Looped, check_for_pairs, expects_pil
+from shardload.transforms._standardize import Standardize
 from shardload.transforms._torchvision import flattened, name_of, translated
 from shardload.transforms._values import BYTE_UNITS, Normalize, ToFloat
 
@@ -94,6 +95,14 @@ def _fused(steps: list[Transform | Looped]) -> list[Transform | Looped]:
     fused: list[Transform | Looped] = []
     for step in steps:
         last = fused[-1] if fused else None
+        rescaled = any(
+            isinstance(x, Normalize) or (isinstance(x, ToFloat) and x.scale) for x in fused
+        )
+        if rescaled and isinstance(step, Standardize) and step.center.shape[1:] == (1, 1):
+            raise UsageError(
+                "Standardize has the statistics of pictures as they are stored, from 0 to 255."
+                " Leave out the ToFloat, ToTensor or Normalize before it."
+            )
         if type(step) is Normalize and type(last) is ToFloat and last.scale:
             if max(step.mean) > 1:
                 warn(BYTE_UNITS.format(step))

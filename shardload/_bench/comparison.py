@@ -31,7 +31,7 @@ def compare(
     }
     for name, workers in contenders.items():
         job = json.dumps([location, split, batch_size, seconds, device, workers])
-        yield measure(name, child.module("bench_child", job), deadline=120 + 3 * seconds)
+        yield measure(name, child.module("_bench.contender", job), deadline=120 + 3 * seconds)
 
 
 def measure(name: str, command: list[str], deadline: float) -> Measured:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 import shardload
-from shardload._doctor.bench import private_bytes
+from shardload._bench.comparison import private_bytes
 from shardload._doctor.child import announce_ready, announce_result
 from shardload._loading.ranks import find_devices
-from shardload._loading.transfer import map_tensors
+from shardload._nested import map_tensors
 
 
 def main(

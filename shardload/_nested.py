@@ -1,0 +1,39 @@
+"""Reaching the tensors inside a batch of any structure."""
+
+from collections.abc import Callable, Mapping
+from copy import copy
+from typing import Any
+
+import torch
+
+
+def map_tensors(
+    function: Callable[[torch.Tensor], Any], data: Any, device: torch.device | None = None
+) -> Any:
+    """Through nested containers. With `device`, other objects that have a `to` are moved too."""
+
+    def each(item: Any) -> Any:
+        return map_tensors(function, item, device)
+
+    if isinstance(data, torch.Tensor):
+        return function(data)
+    if isinstance(data, tuple) and hasattr(data, "_fields"):
+        return data.to(device) if device and hasattr(data, "to") else type(data)(*map(each, data))
+    if type(data) in (list, tuple):
+        return type(data)(map(each, data))
+    if device and callable(getattr(data, "to", None)):
+        return data.to(device)
+    if isinstance(data, Mapping) and hasattr(data, "update"):
+        result: Any = copy(data)
+        result.update({key: each(value) for key, value in data.items()})
+        return result
+    if hasattr(type(data), "__dataclass_fields__"):
+        result = copy(data)
+        for name in data.__dataclass_fields__:
+            object.__setattr__(result, name, each(getattr(data, name)))
+        return result
+    return data
+
+
+def moved(data: Any, device: torch.device | str | None) -> Any:
+    return map_tensors(lambda tensor: tensor.to(device), data)
