@@ -149,6 +149,13 @@ def test_a_cut_or_missing_batch_is_named(protocol, name, tmp_path):
     refused(folder, tmp_path, f"lacks '{name}'")
 
 
+def test_a_size_beyond_the_pickle_is_not_allocated(tmp_path, capfd):
+    folder = cifar100(tmp_path / "cifar")
+    (folder / "test").write_bytes(b"\x80\x05" + pickle.BYTEARRAY8 + (2**60).to_bytes(8, "little"))
+    refused(folder, tmp_path, "test is cut off or damaged .*only 0 remain")
+    assert not capfd.readouterr().err
+
+
 @pytest.mark.parametrize("kept", [0.6, 0.9999])
 def test_a_cut_archive_is_named(kept, tmp_path):
     path = packed(cifar100(tmp_path / "cifar-100-python"), tmp_path / "c.tar.gz")

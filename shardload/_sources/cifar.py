@@ -1,7 +1,9 @@
 """CIFAR-10 and CIFAR-100, in the Python and binary layouts."""
 
 import dataclasses
+import io
 import pickle
+import pickletools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -179,10 +181,8 @@ def _read(tree: Tree, path: Path, layout: _Layout, classes: dict[str, list[str]]
         pixels, labels = records[:, len(classes) :], list(records[:, : len(classes)].T)
     else:
         pixels, *labels = _unpickle(tree, path, ["data", *(k for k, *_ in layout.labels.values())])
-        if not isinstance(pixels, np.ndarray) or (pixels.dtype, pixels.shape[1:]) != (
-            "u1",
-            (3072,),
-        ):
+        found = (pixels.dtype, pixels.shape[1:]) if isinstance(pixels, np.ndarray) else None
+        if found != ("u1", (_PIXELS,)):
             raise UsageError(f"{tree.show(path)}: 'data' is not rows of 3,072 bytes. {_AGAIN}")
     batch = {"image": pixels.reshape(-1, *_SHAPE)}
     for (field, names), column in zip(classes.items(), labels, strict=True):
@@ -234,8 +234,12 @@ class _Forbidden(Exception):
 
 def _unpickle(tree: Tree, path: Path, keys: Sequence[str]) -> list[Any]:
     try:
-        with open(path, "rb") as file:
-            content = _Unpickler(file, encoding="bytes").load()
+        data = path.read_bytes()
+        if data.startswith(pickle.PROTO):
+            # The unpickler allocates whatever size is announced. This walk proves the sizes first.
+            for _ in pickletools.genops(data):
+                pass
+        content = _Unpickler(io.BytesIO(data), encoding="bytes").load()
         entries = {_text(_value(key)): value for key, value in content.items()}
         if missing := [key for key in keys if key not in entries]:
             raise ValueError(f"it lacks {listing(missing)}")
