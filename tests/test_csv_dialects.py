@@ -113,7 +113,9 @@ REFUSED = {
     NUMBERS + "1,2,3,4\n": "line 22: found 4 values",
     NUMBERS + '1,2,"3\n': "line 22: a quote is never closed",
     NUMBERS + "1,1e50,3\n": "line 22, column 'b'.*float32 cannot hold.*--dtype",
-    NUMBERS + "a,b,c\n1,2,3\n": "line 22, column 'a'",
+    NUMBERS + "b,a,c\n1,2,3\n": "line 22, column 'a'",
+    "% iris\n@relation r\n@attribute a real\n@data\n1\n": "ARFF.*--skip-rows 4 --no-header",
+    "1 1:0.5 3:2\n-1 2:1 3:0.25\n1 1:1 2:1\n": "LIBSVM",
     "name,n\n" + "Ann,1\n" * 9 + "Bo": "line 11: found 1 value",
     "1,2\n" + "1,2,3\n" * 9: "line 1 .* has 2 values",
     "a,b,c\n1,2\n3,4\n": "line 2: found 2 values",
@@ -169,6 +171,31 @@ def test_a_fault_or_a_doubt_is_named(tmp_path, text):
             {"encoding": "cp1251"},
             {"a": [RUSSIAN], "b": [1]},
         ),
+        ("a,b\n1,2\na,b\r\n3,4\n", {}, {"a": [1, 3], "b": [2, 4]}),
+        ("# a b\n1 2\n3 4\n# end\n", {}, {"a": [1, 3], "b": [2, 4]}),
+        ("#,a\n1,2\n3,4\n", {}, {"#": [1, 3], "a": [2, 4]}),
+        (
+            '"a" "b"\n"1" 5 "u v"\n"2" 6 "w"\n',
+            {},
+            {"index": [1, 2], "a": [5, 6], "b": ["u v", "w"]},
+        ),
+        (
+            '"a" "b"\n"1" "p" "u"\n"2" "q" "w"\n',
+            {},
+            {"index": [1, 2], "a": ["p", "q"], "b": ["u", "w"]},
+        ),
+        ("k\tflat no 1\nk\tflat no 2\n", {}, {"0": ["k", "k"], "1": ["flat no 1", "flat no 2"]}),
+        ("id,400,410\np,5,6\nq,7,8\n", {}, {"id": ["p", "q"], "400": [5, 7], "410": [6, 8]}),
+        (
+            "1.5,2.5,3,4,5,6,7,8,9\n" + "1,0,1,0,1,0,1,0,1\n" * 2,
+            {},
+            {n: [1 - c % 2] * 2 for c, n in enumerate(["1.5", "2.5", *"3456789"])},
+        ),
+        (
+            "a;b\n $  (1.50);1\n $ -   ;2\n $   3.25 ;3\n",
+            {},
+            {"a": [-1.5, 0, 3.25], "b": [1, 2, 3]},
+        ),
         ("a&b\n1&2\n", {"delimiter": "&"}, {"a": [1], "b": [2]}),
     ],
 )
@@ -183,12 +210,20 @@ def test_layouts_and_their_flags(tmp_path, text, options, expected):
         ("1::2::3\n4::5::6\n", "--delimiter"),
         ("a,b\nw,x,y,z\nk,l,m,n\no,p,q,r\n", "skipped as a title"),
         ("0,1,2\n3,4,5\n", "data; see --header"),
+        ("a,b\n1,2\na,b\n3,4\n", "repeat the header: 1, the first at"),
+        ("a,b\n" + "u,v\n" * 200 + "a,b\nu,v\n", "equal to the header: 1"),
+        ("0.5,1.5,kind\n" + "1,2,u\n3,1,v\n" * 20, "unlike the rows below. It was read as data"),
         ("a,b\n1,2\nTotal,2\n", "--skip-footer"),
         ('a,b\n"x" y,1\n', "--quote"),
     ],
 )
 def test_a_guess_is_warned_of(tmp_path, text, warning):
     assert warning in from_text(tmp_path, text).warnings
+
+
+@pytest.mark.parametrize("header", [",,a,b", ",Unnamed: 0,a,b", "Unnamed: 0.1,Unnamed: 0,a,b"])
+def test_every_level_of_a_saved_index_stays_out_of_x(tmp_path, header):
+    assert from_text(tmp_path, header + "\n0,0,5,1\n1,1,6,0\n")["x"].tolist() == [[5], [6]]
 
 
 def test_a_windows_byte_that_comes_late(tmp_path):

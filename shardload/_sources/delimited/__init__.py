@@ -36,6 +36,11 @@ def files(inputs: Sequence[Input], options: Options) -> Iterable[Path]:
     return [*(source.path for source in inputs), *like_files(options)]
 
 
+def column_names(inputs: Sequence[Input], options: Options) -> list[str]:
+    texts = [Text(source.path, options.encoding) for source in inputs]
+    return planner.united([(text.path, examine(text, options).names) for text in texts])[0]
+
+
 def plan(job: Job) -> Plan:
     options, footer = job.options, count(job.options.skip_footer, "--skip-footer")
     layouts = [examine(Text(source.path, options.encoding), options) for source in job.inputs]
@@ -78,7 +83,7 @@ def plan(job: Job) -> Plan:
         parts,
         sum(layout.text.size() for layout in layouts),
         remarks,
-        indices={names.index(layout.names[0]) for layout in layouts if layout.has_index},
+        indices={names.index(name) for layout in layouts for name in layout.indices},
         delimiter=layouts[0].shape.dialect.delimiter.decode(),
     )
     return planner.plan(found, options, like_schema(options))

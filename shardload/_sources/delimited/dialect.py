@@ -73,6 +73,7 @@ def usual_width(records: Records, comment: bytes = b"#") -> tuple[int, np.ndarra
 def _scored(
     head: bytes, quote: bytes | None, escape: bytes | None
 ) -> Iterator[tuple[tuple[float, ...], Dialect]]:
+    divided = False  # whether an earlier, less common sign divides every line alike
     for rank, delimiter in enumerate((*NAMES, *_RARE)):
         blanks = delimiter == b" " and b"\t" in head
         if (delimiter not in head and not blanks) or delimiter == quote:
@@ -92,11 +93,16 @@ def _scored(
         share, whole = len(regular) / len(solid), len(regular) == len(solid)
         if delimiter in b" :~^":  # common inside values, so they need more proof
             numeric = (numbers.mean(axis=0) >= 0.5).mean()
-            headed = whole or (delimiter == b" " and regular[0] == solid[0] and share > 0.5)
-            if not (numeric and headed) and (delimiter != b" " or numeric <= 0.5):
+            spaced = delimiter == b" "
+            indexed = widths[0] == width - 1 and len(regular) == len(solid) - 1  # as R writes
+            headed = whole or (spaced and (indexed or (regular[0] == solid[0] and share > 0.5)))
+            quoted = spaced and b'" "' in head and records.quoted.broken is None
+            likely = headed and (quoted or (numeric and not divided))
+            if not likely and not (spaced and numeric > 0.5):
                 continue
-            if delimiter != b" " and re.match(rb"[^a-zA-Z\r\n]*[\r\n]", head):
+            if not spaced and re.match(rb"[^a-zA-Z\r\n]*[\r\n]", head):
                 continue  # times of day
+        divided |= whole and delimiter != b","  # which may be a decimal mark
         yield (round(share * 2 + numbers.mean(), 2) - rank / 100, -rank), dialect
 
 

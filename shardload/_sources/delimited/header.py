@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,9 @@ from shardload._sources.table.tally import shown
 from shardload._text import plural
 
 _MOST_TITLES = 200
+_USUAL_NAME = re.compile(r"(?i)(\w+[ _])?(id|name|label|class|target|sample|type|group|category)")
+_TAKEN = {True: "the header; see --no-header", False: "data; see --header"}
+_INDEX_NAME = re.compile(r"|Unnamed: 0(\.\d+)*")
 
 
 def kind_of(cell: str) -> str:
@@ -97,7 +101,7 @@ class Top:
             self.comment, self.records.offsets[record]
         )
 
-    def _counts(self, record: int) -> tuple[int, int]:
+    def counts(self, record: int) -> tuple[int, int]:
         """The words and the values that a record has where most rows have values."""
         row = self.records.row(record)
         if len(row) == self.width - 1:  # R leaves out the name of its row index
@@ -133,7 +137,7 @@ class Top:
             return (first, 1) if rows else (self._without_header(first), 0)
         below = next((record for record in self.solid if record > header), None)
         if rows is None and below is not None and below != self.solid[-1]:
-            words, values = self._counts(below)
+            words, values = self.counts(below)
             if words and not values and len(self.typed) > 1 and not self.is_rule(below):
                 raise UsageError(
                     f"{self.path}: both {self._at(header)} and {self._at(below)} look like"
@@ -147,8 +151,8 @@ class Top:
         for place, record in enumerate(fitting):
             later = fitting[place + 1 : place + 12]
             if self._is_sparse(record):
-                if later and not (self._counts(record)[0] and not any(map(self._is_header, later))):
-                    if self._counts(record)[1] > 1:
+                if later and not (self.counts(record)[0] and not any(map(self._is_header, later))):
+                    if self.counts(record)[1] > 1:
                         return None
                     continue
             elif self.width <= 3 and self.typed and self._has_header_after_gap(record, later):
@@ -161,21 +165,22 @@ class Top:
             self.records.row(other) != self.records.row(record)
             for other in later
             if other < self.body[0] and not self.used[other - 1]
-            if self._counts(other) == (len(self.typed), 0)
+            if self.counts(other) == (len(self.typed), 0)
         )
 
     def _names_columns(self, record: int) -> bool:
         """A header that `np.savetxt` wrote as a comment, or one without a name for the index."""
         if self._is_comment(record):
             sign_apart = self.spaced and len(self.records.row(record)[0]) == 1
-            return self.used[record] - sign_apart == self.width > 1 and not self._counts(record)[1]
-        words, values = self._counts(record)
-        return self.widths[record] == self.usual - 1 > 1 and words > values
+            return self.used[record] - sign_apart == self.width > 1 and not self.counts(record)[1]
+        words, values = self.counts(record)
+        named = words > values or (self.typed == [0] and self.records.raw(record)[0] == '"')
+        return self.widths[record] == self.usual - 1 > 1 and named
 
     def _without_header(self, first: int) -> int:
         """Nothing but comments and titles set apart may stand above the first row."""
         above = [r for r in self.solid if r < first]
-        if above and (above[-1] == first - 1 or any(self._counts(r)[1] for r in above)):
+        if above and (above[-1] == first - 1 or any(self.counts(r)[1] for r in above)):
             found = plural(int(self.widths[above[-1]]), "value")
             raise UsageError(
                 f"{self.path}, {self._at(above[-1])} has {found}, but"
@@ -187,7 +192,7 @@ class Top:
     def _is_header(self, record: int) -> bool:
         row = (self.records.row(record) + [""] * self.width)[: self.width]
         others = [self.records.row(r) for r in self.regular[:100] if r > record]
-        words, values = self._counts(record)
+        words, values = self.counts(record)
         if not self.typed:
             repeats = sum(
                 any(o[c] == cell for o in others) for c, cell in enumerate(row[:50]) if cell
@@ -202,55 +207,76 @@ class Top:
             return header
         if not others:
             return words > values
-        if (
-            words >= max(1, values)
-            or self._is_dated(row, others)
-            or self._is_numbering(row, others)
-        ):
+        if words >= max(1, values) or self._is_dated(row, others):
             return True
-        if words and not any(self._counts(r)[0] for r in self.regular[:100] if r > record):
+        if numbering := self._is_numbering(row, others):
+            return True
+        if words and not any(self.counts(r)[0] for r in self.regular[:100] if r > record):
             raise UsageError(
                 f"{self.path}, {self._at(record)} has both words and numbers above columns"
                 " of numbers. Pass --header if it names the columns, and otherwise --no-header."
             )
-        return False
+        return numbering is None and not words and self._is_scale(record, row, others)
+
+    def _is_scale(self, record: int, row: list[str], others: list[list[str]]) -> bool:
+        """Whether numbers name their columns, as wavelengths do. Only the rest can hint at it."""
+        texts = [c for c in range(self.width)[:50] if c not in self.typed]
+        texts += [c for c in range(50, self.width)[-50:] if c not in self.typed]
+        below = {c: {other[c] for other in others} for c in texts if kind_of(row[c]) == "word"}
+        lone = [c for c in below if row[c] not in below[c]]
+        in_order = len(self.typed) > 8 and self._in_order(row)
+        header = in_order and not any(map(self._in_order, others[:20]))
+        header |= len(lone) == len(below) and any(_USUAL_NAME.fullmatch(row[c]) for c in lone)
+        if header or any(len(below[c]) <= len(others) // 10 for c in lone):
+            self.warnings.append(
+                f"{self.path}, {self._at(record)} has numbers but is unlike the rows below. It was"
+                f" read as {_TAKEN[header]}."
+            )
+        return header
+
+    def _in_order(self, row: list[str]) -> bool:
+        reading = Reading(padded=True)
+        numbers = [value_of(row[column].replace(",", "."), reading) for column in self.typed]
+        with np.errstate(invalid="ignore"):
+            steps = np.diff(np.array(numbers, float))
+        return bool(all(steps > 0) or all(steps < 0))
 
     def _is_dated(self, row: list[str], others: list[list[str]]) -> bool:
         """Whether a row has dates above columns of numbers."""
         below = [other[c] for c in self.typed if _is_date(row[c]) for other in others[:5]]
         return "value" in map(kind_of, below) and not any(map(_is_date, below))
 
-    def _is_numbering(self, row: list[str], others: list[list[str]]) -> bool:
-        """Whether a row is years in order, or 0, 1, 2, ... as pandas names columns."""
+    def _is_numbering(self, row: list[str], others: list[list[str]]) -> bool | None:
+        """Whether years in order, or pandas' 0, 1, 2, ..., are names. None for any other row."""
         numbers = {c: int(cell) for c, cell in enumerate(row) if re.fullmatch(r"[0-9]{1,9}", cell)}
         rest = [kind_of(cell) for c, cell in enumerate(row) if c not in numbers]
         if len(numbers) < 2 or "value" in rest:
-            return False
+            return None
         values = list(numbers.values())
         below = [other[c] for other in others[:5] for c in list(numbers)[:50]]
         steps = np.diff(values)
         if (all(steps > 0) or all(steps < 0)) and min(values) >= 1700 and max(values) <= 2200:
             return not any(re.fullmatch(r"(1[789]|2[01])\d\d", cell) for cell in below)
         if any(steps != 1) or values[0] > 1 or not (rest or values[0] == 0):
-            return False
+            return None
         fractions = any(re.search(r"[^-\d]", cell) for cell in below)
         counts_on = below[:2] == [str(values[-1] + 1), str(values[-1] + 2)]
         header = (
             not row[0] or (len(values) > 2 and fractions) or (len(values) > 8 and not counts_on)
         )
-        taken = "the header; see --no-header" if header else "data; see --header"
         self.warnings.append(
             f"{self.path} starts with a row that counts {values[0]}, {values[1]}, ..., which was"
-            f" read as {taken}."
+            f" read as {_TAKEN[header]}."
         )
         return header
 
-    def names(self, headers: list[int]) -> tuple[list[str], bool]:
+    def names(self, headers: list[int]) -> tuple[list[str], list[str]]:
+        """Of all columns, and of those that are a saved row index."""
         if not headers:
-            return [str(column) for column in range(self.width)], False
+            return [str(column) for column in range(self.width)], []
         rows = [self.records.row(record)[: self.used[record]] for record in headers]
         if headers[0] not in self.solid:
-            rows[0][0] = rows[0][0][1:]
+            rows[0][0] = rows[0][0][1:] or ("" if self.spaced else rows[0][0])  # a column named #
             rows[0] = rows[0][not rows[0][0] and self.spaced :]
         elif self.widths[headers[0]] == self.usual - 1 == self.width - 1 and len(rows) == 1:
             rows[0].insert(0, "")
@@ -261,9 +287,9 @@ class Top:
         width = max(self.width, *map(len, rows))
         parts = zip(*(row + [""] * (width - len(row)) for row in rows), strict=True)
         given = [" ".join(filter(None, map(str.strip, part))) for part in parts]
-        has_index = width > 1 and given[0] in ("", "Unnamed: 0")
+        levels = len(list(takewhile(_INDEX_NAME.fullmatch, given[:-1])))
         names = [unicodedata.normalize("NFC", n) or str(c) for c, n in enumerate(given)]
-        names[0] = "index" if has_index and not given[0] else names[0]
+        names[0] = "index" if levels and not given[0] else names[0]
         taken, copies = set(names), Counter[str]()
         for column, name in enumerate(names):
             while copies[name] and names[column] in taken:
@@ -275,4 +301,4 @@ class Top:
             self.warnings.append(
                 f"{self.path} repeats the name {shown(repeated[0])}; copies end in .1, .2, ..."
             )
-        return names, has_index
+        return names, names[:levels]

@@ -27,6 +27,8 @@ from shardload._text import plural
 MAX_LINE_BYTES = 64_000_000
 _HEAD_BYTES, _HEAD_LINES = 1 << 16, 8
 _NO_TABLE = re.compile(rb'(?i)\s*(\[\s*)?\{\s*"|\s*<(\?xml|!doctype|html)|version https://git-lfs')
+_ARFF = re.compile(rb"(?is)(?:\s|%[^\n]*+)*+@relation\s.*?\n@data\b")
+_SPARSE = re.compile(rb"(?:[-+.\d]+(?: qid:\d+)?(?: \d+:(?!\d\d\s)[-+.\deE]+){2,} *\r?\n){3}")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class Shape:
     usual_width: int  # with empty cells at the end
     comment: bytes
     comment_asked: bool  # if not, only lines of another width are comments
+    header: (
+        bytes  # its line, which comes again where files were joined; empty if a row may equal it
+    )
+    typed: bool  # whether the header has words where rows have values
 
 
 @dataclass
@@ -46,7 +52,7 @@ class Layout:
     text: Text
     shape: Shape
     names: list[str]
-    has_index: bool
+    indices: list[str]  # the columns that are a saved row index
     numbered: bool  # whether the first column holds numbers or dates
     offset: int  # of the first row, in the UTF-8 text
     line: int
@@ -77,6 +83,16 @@ def examine(text: Text, options: Options) -> Layout:
             f"{text.path} starts with {shown(head[:40].decode(errors='replace'))}: it is JSON, a"
             " web page or a Git LFS pointer; expected a table. Fetch the data, or save it as CSV."
         )
+    if data := _ARFF.match(head):
+        raise UsageError(
+            f"{text.path} is an ARFF file; expected a plain table. To read its rows without their"
+            f" names, pass --skip-rows {line + count_lines(data[0])} --no-header --comment %."
+        )
+    if _SPARSE.match(head) and options.delimiter is None:
+        raise UsageError(
+            f"{text.path} has INDEX:VALUE pairs, as LIBSVM writes them; expected a column for each"
+            " value. Save it as CSV or npz, or pass --delimiter space to keep the pairs as text."
+        )
     lines = head if whole else head[: last_record_end(head, Dialect(b"", b""))[0]]
     dialect = dialects.detect(lines, announced[1] if announced else None, options, text.path)
     if not whole:
@@ -85,9 +101,19 @@ def examine(text: Text, options: Options) -> Layout:
     top = Top(text.path, scan(head, dialect), line, spaced, options)
     first, headers = top.find_table()
     start = headers[-1] + 1 if headers else first
-    names, has_index = top.names(headers)
+    names, indices = top.names(headers)
     comment, usual = top.comment_from(start), 0 if spaced else top.usual
-    shape = Shape(text.path, dialect, len(names), usual, comment, options.comment is not None)
+    header = top.records.raw(first) if len(headers) == 1 and len(names) > 1 else ""
+    shape = Shape(
+        text.path,
+        dialect,
+        len(names),
+        usual,
+        comment,
+        comment_asked=options.comment is not None,
+        header=header.encode() if any(map(str.isalpha, header)) else b"",
+        typed=top.counts(first)[0] > 0,
+    )
     said = _described(top, dialect, first, bool(headers), len(names))
     if headers and options.header_rows is None and top.is_rule(start):
         said.append("skipping a row of dashes under the header (--header-rows 1 keeps it)")
@@ -100,7 +126,7 @@ def examine(text: Text, options: Options) -> Layout:
         )
     offset += int(top.records.offsets[start])
     numbered, line = 0 in top.typed, top.line(start)
-    return Layout(text, shape, names, has_index, numbered, offset, line, said, top.warnings)
+    return Layout(text, shape, names, indices, numbered, offset, line, said, top.warnings)
 
 
 def _head(text: Text, skip: int) -> tuple[bytes, int, bool]:

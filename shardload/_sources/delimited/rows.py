@@ -8,7 +8,7 @@ import numpy as np
 
 from shardload._errors import UsageError
 from shardload._sources.delimited.layout import Shape
-from shardload._sources.delimited.scan import count_lines, scan
+from shardload._sources.delimited.scan import CR, count_lines, scan
 from shardload._sources.table.block import Block, Parsed, parse_cells
 from shardload._sources.table.cells import Cells
 from shardload._sources.table.spelling import Missing, Reading
@@ -66,6 +66,20 @@ class Rows(Block):
         starts, ends = (b.reshape(-1, width)[:, some].ravel() for b in (cells.starts, cells.ends))
         return Cells(cells.data, starts, ends)
 
+    def _bytes_at(self, place: int) -> np.ndarray:
+        """One byte of each record."""
+        text = np.frombuffer(self.records.text, np.uint8)
+        return text.take(self.records.offsets[:-1] + place, mode="clip")
+
+    def _repeated_headers(self) -> np.ndarray:
+        header, found = self.shape.header, np.zeros(len(self.records), bool)
+        if header:
+            alike = (self._bytes_at(0) == header[0]) & (self._bytes_at(len(header)) <= CR)
+            if alike.any() and header in self.records.text:
+                for record in np.flatnonzero(alike).tolist():
+                    found[record] = self.records.raw(record).encode() == header
+        return found
+
     def _table_rows(self) -> np.ndarray:
         records, shape = self.records, self.shape
         widths, used = records.widths(), records.used()
@@ -77,8 +91,10 @@ class Rows(Block):
         wrong = ((widths < shape.width) | (used > shape.width)) & (used > 0)
         comments = np.zeros(len(records), bool)
         if shape.comment and shape.comment in records.text:
-            starts = np.frombuffer(records.text, np.uint8)[records.offsets[:-1]]
-            comments = (starts == shape.comment[0]) & (wrong | shape.comment_asked)
+            apart = (self._bytes_at(1) == ord(" ")) & (shape.dialect.delimiter == b" ")
+            comments = (self._bytes_at(0) == shape.comment[0]) & (
+                wrong | apart | shape.comment_asked
+            )
         if len(faults := np.flatnonzero(wrong & ~comments)):
             found = int(max(used[faults[0]], min(widths[faults[0]], shape.width)))
             raise UsageError(
@@ -87,11 +103,19 @@ class Rows(Block):
                 " If it is no row, see --skip-rows, --skip-footer and --comment; if it was split"
                 " wrongly, --delimiter and --quote."
             )
-        kept = ~(empty | comments)
+        headers = self._repeated_headers()
+        kept = ~(empty | comments | (headers & shape.typed))
         odd = kept & (widths != shape.usual_width) & (used > 0) & bool(shape.usual_width)
         for said, which in (
             ("Skipped empty rows: {count}, the first at {place}.", empty),
             ("Skipped comment lines: {count}, the first at {place}.", comments),
+            (
+                "!Skipped lines that repeat the header: {count}, the first at {place}."
+                if shape.typed
+                else "!Rows equal to the header: {count}, the first at {place}. They were kept; if"
+                " files were joined, name each of them as a source instead.",
+                headers & ~comments,
+            ),
             (
                 "Read empty lines as missing values: {count}, the first at {place}.",
                 kept & (used == 0),

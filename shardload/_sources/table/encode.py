@@ -294,6 +294,5 @@ def _narrowed(values: np.ndarray, field: Field) -> np.ndarray:
         if field.type != "bfloat16":
             return values.astype(field.dtype)
         bits = values.astype(np.float32).view(np.uint32)
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(
-        np.uint16
-    )  # to nearest, ties to even
+    rounded = bits + 0x7FFF + ((bits >> 16) & 1)  # to nearest, ties to even
+    return (rounded >> 16).astype(np.uint16)

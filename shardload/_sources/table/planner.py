@@ -79,9 +79,8 @@ class _Planner:
         self.tried = set(self.readings.items())
         self.free_text: set[int] = set()
         self.not_integers: set[int] = set()
-        self.strings: set[int] = (
-            set()
-        )  # columns that all rows showed to be neither numbers nor dates
+        #: Columns that all rows showed to be neither numbers nor dates.
+        self.strings: set[int] = set()
         self.warnings: list[str] = []
         #: For each column that may have codes: its strings, in the order of the drafts' codes.
         self.known: dict[int, dict[str, int]] = {}

@@ -20,8 +20,10 @@ BOOLEANS = {"true": 1, "false": 0}
 _ASKED_BOOLEANS = BOOLEANS | dict.fromkeys(("t", "yes", "y", "on", "1"), 1)
 _ASKED_BOOLEANS |= dict.fromkeys(("f", "no", "n", "off", "0"), 0)
 PADDED = re.compile(r"0[0-9]{2,}")
+_CURRENCIES = "$€£¥₹₩"
 _UNIT = re.compile(
-    r"[-+(]?([$€£¥₹₩])? ?[-+]?[\d.,' ]*\d ?([%$€£¥₹₩]|°[CF]?|(?<= )[^\W\d][\w/]{0,7})?\)?"
+    rf"[-+(]?([{_CURRENCIES}])? *+[-+(]?[\d.,' ]*\d ?"
+    rf"([%{_CURRENCIES}]|°[CF]?|(?<= )[^\W\d][\w/]{{0,7}})?\)?"
 )
 
 _MONTH_NAMES = (
@@ -88,7 +90,9 @@ def plain_number(text: str, reading: Reading) -> str | None:
     if reading.unit:
         if reading.unit not in text:
             return None
-        text = re.sub(f" ?{re.escape(reading.unit)} ?", "", text, count=1)
+        text = re.sub(f" *{re.escape(reading.unit)} *", "", text, count=1)
+        if text == "-" and reading.unit in _CURRENCIES:  # zero in a spreadsheet's accounting format
+            return "0"
     if text.startswith("(") and text.endswith(")"):
         text = "-" + text[1:-1]
     elif text.endswith("-"):
