@@ -18,7 +18,8 @@ from shardload._sources.parquet import exported_names
 from shardload._store import manifest
 from shardload._store.columns import original_values
 from shardload._store.fields import Batch, Column, Field, Ragged, as_numbers
-from shardload._store.folder import TEMPORARY, exclusive, folder_at, is_url, read_manifest
+from shardload._store.folder import TEMPORARY, folder_at, is_url, read_manifest
+from shardload._store.locks import exclusive
 from shardload._store.reader import SplitReader, open_split
 
 _GROUP_BYTES, _CHUNK_BYTES = 32 << 20, 4 << 20

@@ -3,13 +3,18 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from shardload._sources.options import Options
+from shardload._errors import UsageError
+from shardload._sources import delimited
+from shardload._sources.options import Options, as_list
 from shardload._sources.protocol import Format, Input
 
 _SAMPLED_FILES = 32
@@ -27,7 +32,7 @@ def fingerprint(
     form: Format, inputs: Sequence[Input], options: Options, shard_size: int
 ) -> Fingerprint:
     lasting, fleeting, size = xxhash.xxh3_128(), xxhash.xxh3_128(), 0
-    given = {name: _plain(value) for name, value in options.given().items()}
+    given = _spelt(form, inputs, options)
     lasting.update(json.dumps([given, shard_size, [i.split for i in inputs]]).encode())
     if inputs[0].arrays is not None:
         from shardload._sources.arrays import content_hash
@@ -57,12 +62,38 @@ def _samples(path: Path, size: int) -> bytes:
         return b"".join(parts)
 
 
-def _plain(value: Any) -> list[str]:
-    """One spelling for `--shape 46,60` and `shape=(46, 60)`, so that each reuses the other."""
-    if isinstance(value, Mapping):
-        return [f"{key}={_plain(item)[0]}" for key, item in value.items()]
-    if isinstance(value, list | tuple):
-        if value and len(value) > 1 and all(isinstance(item, int) for item in value):
-            return [",".join(map(str, value))]
-        return [str(item) for item in value]
-    return [getattr(value, "__name__", None) or str(value).removeprefix("torch.")]
+def _spelt(form: Format, inputs: Sequence[Input], options: Options) -> dict[str, Any]:
+    """The options as the command spells them, where that means the same, so both share shards."""
+
+    @cache
+    def names() -> list[str] | None:
+        if form.NAME == delimited.NAME and len(inputs) <= _SAMPLED_FILES:
+            with suppress(UsageError):  # converting will report it
+                return delimited.column_names(inputs, options)
+        return None
+
+    def column(key: Any) -> str:
+        """0 is the first column, and so is "0" unless another has that name."""
+        if not isinstance(key, Integral):
+            return str(key)
+        known, text = names(), str(key)
+        same = known is not None and (text not in known or known.index(text) == key)
+        return text if same else f"\0{text}"
+
+    spelt: dict[str, Any] = {}
+    for name, value in options.given().items():
+        if name in ("target", "drop"):
+            spelt[name] = [column(key) for key in as_list(value)]
+        elif isinstance(value, Mapping):
+            spelt[name] = [f"{column(key)}={_word(item)}" for key, item in value.items()]
+        elif name in ("shape", "resize"):
+            spelt[name] = [",".join(map(str, as_list(value)))]
+        else:
+            spelt[name] = [_word(item) for item in as_list(value)]
+    return spelt
+
+
+def _word(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return getattr(value, "__name__", None) or str(value).removeprefix("torch.")
