@@ -196,3 +196,17 @@ def test_the_pixel_limit_holds_when_pillows_is_off(tmp_path, monkeypatch):
     enormous(tree(tmp_path / "in", "a/1.png") / "a/1.png")
     with pytest.raises(UsageError, match="more than the limit"):
         shardload.convert(tmp_path / "in")
+
+
+def test_a_folder_that_only_holds_images_is_no_class(tmp_path):
+    root = tree(
+        tmp_path / "in", "train/n1/images/1.png", "train/n2/images/1.png", "val/images/1.png"
+    )
+    with pytest.warns(shardload.ShardloadWarning, match="'val' has 1 image in no class"):
+        val = shardload.convert(root, split="val")
+    assert val.fields["label"].classes == ["n1", "n2"]
+    assert val.column("label").tolist() == [-100]
+
+
+def test_masks_are_not_taken_for_a_class_silently(tmp_path):
+    assert "taken for two classes" in said(tree(tmp_path / "in", "images/1.png", "masks/1.png"))

@@ -25,6 +25,8 @@ NAME = "a folder of images"
 OPTIONS = frozenset({"resize", "skip_bad"})
 #: Pictures of one size are stored as pixels up to this many. Larger ones would fill the disk.
 MAX_SMALL = 128 * 128
+#: Alone in a split, such a folder only holds the pictures, as in Tiny ImageNet's val/images.
+_NO_CLASS = re.compile(r"(?i)images?|imgs?|unknown|unlabell?ed")
 
 
 class _Folder:
@@ -154,8 +156,8 @@ def _splits(
 
 
 def _labelled(tree: Tree, split: _Folder, warnings: list[str]) -> list[_Picture]:
-    if not split.folders:
-        return [_Picture(tree, path, None) for path in split.loose]
+    if len(split.folders) <= 1 and all(map(_NO_CLASS.fullmatch, split.folders)):
+        return [_Picture(tree, path, None) for path in split.paths()]
     _warn_of_loose(tree, split, warnings)
     return [_Picture(tree, path, name) for name, f in split.folders.items() for path in f.paths()]
 
@@ -172,6 +174,11 @@ def _classes(splits: dict[str, list[_Picture]], notes: list[str], warnings: list
     if not classes:
         notes.append("There are no class folders, so the images have no labels.")
         return []
+    if {"images", "masks"} <= {name.lower() for name in classes}:
+        warnings.append(
+            "The folders 'images' and 'masks' were taken for two classes. For segmentation, convert"
+            " COCO annotations, or arrays of images and masks."
+        )
     if all(re.fullmatch(r"-?[0-9]+", name) for name in classes):
         by_text, classes = classes, sorted(classes, key=int)
         if classes != by_text:
