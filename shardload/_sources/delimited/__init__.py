@@ -18,7 +18,7 @@ OPTIONS = table.OPTIONS | {"encoding", "delimiter", "quote", "escape", "comment"
 OPTIONS |= {"header", "header_rows", "skip_rows", "skip_footer"}
 _SAMPLE_BYTES, _PREVIEW_BYTES, _SAMPLED_FILES = 1 << 18, 1 << 20, 4
 #: Parsing takes some 20 times a piece's size. Text columns cost a few calls each, so take more.
-_PIECE_BYTES = {"numbers": 1 << 19, "mixed": 3 << 19}
+_PIECE_BYTES = {"numbers": 1 << 19, "mixed": 3 << 20}
 
 
 def recognises(source: Input, options: Options) -> bool:

@@ -1,5 +1,7 @@
 """Masks over a text's bytes, packed 64 to a word, so that logic on them costs next to nothing."""
 
+from functools import reduce
+
 import numpy as np
 
 
@@ -15,10 +17,8 @@ class Signs(dict[int, np.ndarray]):
         return self[sign]
 
     def any_of(self, signs: bytes) -> np.ndarray:
-        words = self.none
-        for sign in signs:
-            words = words | self[sign]
-        return words
+        found = [self[sign] for sign in signs if self[sign] is not self.none]
+        return reduce(np.bitwise_or, found) if found else self.none
 
 
 def packed(mask: np.ndarray) -> np.ndarray:

@@ -11,10 +11,10 @@ from shardload._sources.delimited import bits
 from shardload._sources.delimited.bits import Signs
 from shardload._sources.delimited.scan import Dialect, Quoted, Records, find_quoted, scan
 from shardload._sources.options import Options
+from shardload._sources.table.spelling import NUMBER
 
 NAMES = {b"\t": "tab", b";": "semicolon", b"|": "pipe", b",": "comma", b" ": "space"}
 _RARE = (b"\x01", b"\x1f", b":", b"~", b"^")
-_NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 #: A first line that tells Excel the delimiter.
 SEP_LINE = re.compile(rb'"?sep=([ -~\t])"?[,;\t]*(?:\r\n|\r|\n)', re.IGNORECASE)
 
@@ -89,7 +89,7 @@ def _scored(
             continue
         last = regular[-20:]
         cells = records.cells[(records.firsts[last, None] + np.arange(min(width, 200))).ravel()]
-        numbers = cells.matching(_NUMBER).reshape(len(last), -1)
+        numbers = cells.matching(NUMBER).reshape(len(last), -1)
         share, whole = len(regular) / len(solid), len(regular) == len(solid)
         if delimiter in b" :~^":  # common inside values, so they need more proof
             numeric = (numbers.mean(axis=0) >= 0.5).mean()

@@ -61,10 +61,8 @@ class Rows(Block):
         cells, width = self.records.cells, self.shape.usual_width
         if self.rows * width != len(cells) or self.rows != len(self.records) or not self.even:
             return cells[(self.firsts[:, None] + places).ravel()]
-        adjacent = places[-1] - places[0] == len(places) - 1
-        some = slice(places[0], places[-1] + 1) if adjacent else places
-        starts, ends = (b.reshape(-1, width)[:, some].ravel() for b in (cells.starts, cells.ends))
-        return Cells(cells.data, starts, ends)
+        starts, ends = (b.reshape(-1, width) for b in (cells.starts, cells.ends))
+        return Cells(cells.data, _columns(starts, places), _columns(ends, places))
 
     def _bytes_at(self, place: int) -> np.ndarray:
         """One byte of each record."""
@@ -129,3 +127,14 @@ class Rows(Block):
             if len(found_at := np.flatnonzero(which)):
                 self.remarks[said] = len(found_at), self._place(records.offsets[found_at[0]])
         return np.flatnonzero(kept)
+
+
+def _columns(table: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """`table[:, places].ravel()` for ascending places."""
+    if places[-1] - places[0] != len(places) - 1:
+        return table.take(places, axis=1).ravel()
+    some = table[:, places[0] : places[-1] + 1]
+    if len(places) == 1:
+        return some.ravel()
+    # As one item a row, since NumPy is slow on short rows.
+    return some.view(f"V{len(places) * table.itemsize}").ravel().view(table.dtype)

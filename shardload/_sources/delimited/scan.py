@@ -99,8 +99,7 @@ def scan(text: bytes, dialect: Dialect) -> Records:
         marks = breaks | signs.any_of(dialect.delimiter)
     marks &= ~quoted.inside
     ends, multiline = bits.positions(marks), bits.positions(breaks & quoted.inside)
-    enders = data.take(ends)
-    lasts = np.flatnonzero((enders == LF) | (enders == CR))
+    lasts = _last_cells(data, ends, int(np.bitwise_count(marks & breaks).sum()))
     firsts, offsets = np.append(0, lasts + 1), np.append(0, ends[lasts] + 1)
     ends = ends.astype(np.int32)
     starts = np.empty_like(ends)
@@ -120,6 +119,15 @@ def scan(text: bytes, dialect: Dialect) -> Records:
             passed = np.searchsorted(bounds, quoted.escapes, side="right")
             bounds -= np.cumsum(np.bincount(passed, minlength=len(bounds) + 1)[:-1], dtype=np.int32)
     return Records(text, Cells(data, starts, ends), firsts, offsets, quoted, multiline)
+
+
+def _last_cells(data: np.ndarray, ends: np.ndarray, records: int) -> np.ndarray:
+    """Which cells end a record. Mostly all records are as wide, and then few need a look."""
+    width = len(ends) // max(records, 1)
+    if width * records == len(ends) > 0 and (data.take(ends[width - 1 :: width]) == LF).all():
+        return np.arange(width - 1, len(ends), width)
+    enders = data.take(ends)
+    return np.flatnonzero((enders == LF) | (enders == CR))
 
 
 def _trim(blank: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:

@@ -64,18 +64,17 @@ class Block(ABC):
 def parse_cells(cells: Cells, reading: Reading, missing: Missing) -> Parsed:
     """Arrow parses the usual spellings, and Python each different one of the others."""
     if reading.kind == "date":
-        usual, found = _iso_dates(cells)
+        usual, values = _iso_dates(cells)
     elif reading.kind == "number" and not reading.unit:
-        usual, found = _plain_numbers(cells, reading)
+        usual, values = _plain_numbers(cells, reading)
     elif reading.kind == "bool" and len(cells.data) >= 4:
-        usual, found = _plain_booleans(cells)
+        usual, values = _plain_booleans(cells)
     else:
-        usual, found = np.zeros(len(cells), bool), np.empty(0)
-    if len(found) == len(cells) and not missing.texts:
-        return Parsed(found)
+        usual, values = np.zeros(len(cells), bool), np.empty(len(cells))
+    if usual.all() and not missing.texts:
+        return Parsed(values)
     nothing = NO_DATE if reading.kind == "date" else np.nan
-    values, rest = np.full(len(cells), nothing), np.flatnonzero(~usual)
-    values[usual] = found
+    values, rest = values.copy(), np.flatnonzero(~usual)
     strings, which = cells[rest].distinct()
     texts = strings.to_pylist()
     absent = np.array([missing.covers(text) for text in texts], bool)
@@ -99,21 +98,23 @@ def without(parsed: Parsed, sentinels: np.ndarray) -> Parsed:
 
 
 def _plain_numbers(cells: Cells, reading: Reading) -> tuple[np.ndarray, np.ndarray]:
-    """Which cells are written as programs write numbers, and their values."""
+    """Which cells are written as programs write numbers, and a value for each cell that is."""
     data, lengths = cells.data, cells.ends - cells.starts
+    if (lengths == 1).all():  # classes and flags
+        digits = data.take(cells.starts) - np.uint8(ord("0"))
+        return digits < 10, digits.astype(np.float64)
     if reading.decimal == ",":  # swap commas and points
         cells = Cells(data ^ ((data | 2) == ord(".")).view(np.uint8) * 2, cells.starts, cells.ends)
     # One failure spoils a whole cast, so what plainly would fail is set aside first.
     last = cells.data.take(cells.ends - 1, mode="clip") - np.uint8(ord("."))
     usual = (last <= ord("9") - ord(".")) & (lengths > 0) & ((last > 0) | (lengths > 1))
     if not reading.padded:
-        long = np.flatnonzero(lengths > 2)
-        long = long[data.take(cells.starts[long]) == ord("0")]
+        long = np.flatnonzero((data.take(cells.starts, mode="clip") == ord("0")) & (lengths > 2))
         usual[long[data.take(cells.starts[long] + 1) - np.uint8(ord("0")) < 10]] = False
-    values = (cells if usual.all() else cells[usual]).cast(pa.float64(), np.float64)
+    values = cells.cast(pa.float64(), np.float64, usual)
     if values is None:
         usual &= cells.matching(_PLAIN)
-        values = cells[usual].cast(pa.float64(), np.float64)
+        values = cells.cast(pa.float64(), np.float64, usual)
     assert values is not None
     return usual, values
 
@@ -125,16 +126,16 @@ def _plain_booleans(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
     true = (endings == int.from_bytes(b"true", "little")) & (lengths == 4)
     false = (endings == int.from_bytes(b"alse", "little")) & (lengths == 5)
     usual = true | (false & (cells.data.take(cells.starts, mode="clip") | 0x20 == ord("f")))
-    return usual, true[usual].astype(np.float64)
+    return usual, true.astype(np.float64)
 
 
 def _iso_dates(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
     usual = cells.ends - cells.starts >= len("2000-01-01")
     usual &= cells.data.take(cells.starts + 4, mode="clip") == ord("-")
-    some = cells if usual.all() else cells[usual]
+    first = cells[np.flatnonzero(usual)[:1]]
     for zone in (None, "UTC"):
-        if some[:1].cast(pa.timestamp("us", zone), np.int64) is not None:
-            values = some.cast(pa.timestamp("us", zone), np.int64)
+        if first.cast(pa.timestamp("us", zone), np.int64) is not None:
+            values = cells.cast(pa.timestamp("us", zone), np.int64, usual)
             if values is not None:
                 return usual, values
-    return np.zeros(len(cells), bool), np.empty(0, np.int64)
+    return np.zeros(len(cells), bool), np.empty(len(cells), np.int64)

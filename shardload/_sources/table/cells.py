@@ -43,15 +43,18 @@ class Cells:
     def texts(self) -> list[str]:
         return self.packed().to_pylist()
 
-    def spaced(self) -> pa.Array:
-        """Strings in which cell i is item 2i, and the gaps between the cells are nulls."""
+    def spaced(self, wanted: np.ndarray | None = None) -> pa.Array:
+        """Strings in which cell i is item 2i. The gaps, and cells not `wanted`, are nulls."""
         offsets = np.empty(2 * len(self) + 1, np.int32)
         offsets[:-1:2], offsets[1::2] = self.starts, self.ends
         offsets[-1] = self.ends[-1] if len(self) else 0
-        buffers = np.full(len(self) // 4 + 1, 0b01010101, np.uint8), offsets, self.data
-        return pa.Array.from_buffers(
-            pa.string(), 2 * len(self), [pa.py_buffer(b) for b in buffers], len(self)
-        )
+        if wanted is None or wanted.all():
+            valid, count = np.full(len(self) // 4 + 1, 0b01010101, np.uint8), len(self)
+        else:
+            valid = np.packbits(wanted.astype("<u2").view(np.uint8), bitorder="little")
+            count = int(np.count_nonzero(wanted))
+        buffers = [pa.py_buffer(buffer) for buffer in (valid, offsets, self.data)]
+        return pa.Array.from_buffers(pa.string(), 2 * len(self), buffers, 2 * len(self) - count)
 
     def packed(self) -> pa.Array:
         return pc.drop_null(self.spaced())
@@ -61,16 +64,25 @@ class Cells:
         bounds = np.frombuffer(offsets, np.int32, len(self) + 1).astype(np.int64)
         return Ragged(np.frombuffer(data or b"", np.uint8, bounds[-1]), bounds)
 
-    def cast(self, kind: pa.DataType, dtype: Any) -> np.ndarray | None:
-        """None unless Arrow can parse every cell."""
+    def cast(
+        self, kind: pa.DataType, dtype: Any, wanted: np.ndarray | None = None
+    ) -> np.ndarray | None:
+        """None unless Arrow can parse every wanted cell. The others' values are arbitrary."""
         try:
-            return values_of(self.spaced().cast(kind), dtype)[::2]
+            return values_of(self.spaced(wanted).cast(kind), dtype)[::2]
         except pa.ArrowInvalid:
             return None
 
     def distinct(self) -> tuple[pa.Array, np.ndarray]:
         """The different strings, and each cell's place among them."""
         encoded = pc.dictionary_encode(self.spaced())
+        return encoded.dictionary, values_of(encoded.indices, np.int32)[::2]
+
+    def coded(self, known: pa.Array, wanted: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+        """`known` followed by the new strings, and each wanted cell's place among them."""
+        if not wanted.any():
+            return known, np.zeros(len(self), np.int32)
+        encoded = pc.dictionary_encode(pa.chunked_array([known, self.spaced(wanted)])).chunks[-1]
         return encoded.dictionary, values_of(encoded.indices, np.int32)[::2]
 
     def matching(self, pattern: str) -> np.ndarray:

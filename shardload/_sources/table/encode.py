@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 from shardload._errors import UsageError
 from shardload._sources.protocol import Batches
 from shardload._sources.table.block import NO_DATE, Block, Parsed
-from shardload._sources.table.cells import Cells, flags_of, matching, values_of
+from shardload._sources.table.cells import Cells, flags_of, matching
 from shardload._sources.table.columns import Column
 from shardload._sources.table.spelling import (
     GARBLED_NAN,
+    NUMBER,
     Missing,
     Reading,
     is_marker,
@@ -54,6 +55,9 @@ class Encoder:
 
     def __init__(self, recipe: Recipe, known: dict[int, pa.Array]) -> None:
         self.recipe, self.known, self.tally = recipe, dict(known), Tally()
+        self.numeric: dict[
+            int, np.ndarray
+        ] = {}  # by column and code: whether it looks like a number
         self.groups: dict[str, list[tuple[Reading, np.ndarray, np.ndarray]]] = {}
         for field, columns in recipe.fields:
             places: dict[Reading, list[int]] = {}
@@ -236,44 +240,37 @@ class Encoder:
         return self._present(block, column).ragged()
 
     def _codes(self, block: Block, column: Column) -> np.ndarray:
-        number, codes = column.number, np.zeros(block.rows, np.int64)
-        if number not in self.known:
-            return codes
+        if (number := column.number) not in self.known:
+            return np.zeros(block.rows, np.int32)
         cells = self._present(block, column)
         lengths = cells.ends - cells.starts
-        rows = np.flatnonzero(lengths)
-        strings, which = (cells if len(rows) == block.rows else cells[rows]).distinct()
-        self.tally.absent[number] += block.rows - len(rows)
-        if len(rows) < block.rows and column.field == "y":
-            self._saw("no label", block, number, np.flatnonzero(lengths == 0))
+        filled = lengths > 0
+        self.known[number], places = cells.coded(self.known[number], filled)
+        codes = (places + 1) * filled
+        self.tally.absent[number] += block.rows - int(np.count_nonzero(filled))
+        if column.field == "y":
+            self._saw("no label", block, number, np.flatnonzero(~filled))
         if not (column.reading.padded or column.reading.declared):
-            self._count_numbers(block, number, strings, which, rows)
-        found = pc.index_in(strings, self.known[number])
-        places, new = values_of(found, np.int32).astype(np.int64), found.is_null()
-        places[flags_of(new)] = len(self.known[number]) + np.arange(found.null_count)
-        if found.null_count:
-            self.known[number] = pa.concat_arrays([self.known[number], strings.filter(new)])
-        codes[rows] = (places + 1)[which]
+            self._count_numbers(block, number, codes)
         long = lengths.max(initial=0) > MAX_GUESSED_BYTES
         if outgrown(column, len(self.known[number]), long):
             del self.known[number]
-            self.tally.saw("free text", number, Sighting(1, "", []))
         return codes
 
-    def _count_numbers(
-        self, block: Block, column: int, strings: pa.Array, which: np.ndarray, rows: np.ndarray
-    ) -> None:
-        numeric = matching(strings, r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$")
-        words = ~numeric
+    def _count_numbers(self, block: Block, column: int, codes: np.ndarray) -> None:
+        strings, numeric = self.known[column], self.numeric.get(column, np.zeros(1, bool))
+        if len(new := strings[len(numeric) - 1 :]):
+            numeric = self.numeric[column] = np.append(numeric, matching(new, NUMBER))
+        if not numeric.any() and (seen := self.tally.sightings.get(("word", column))):
+            seen.count += int(np.count_nonzero(codes))
+            return
+        words = np.append(False, ~numeric[1:])
         if numeric.any():
-            self.tally.numeric[column] += int(np.count_nonzero(numeric[which]))
+            self.tally.numeric[column] += int(np.count_nonzero(numeric[codes]))
             if np.count_nonzero(words) < 100:
-                for place in np.flatnonzero(words).tolist():
-                    words[place] = not is_marker(strings[place].as_py())
-        if (seen := self.tally.sightings.get(("word", column))) and not numeric.any():
-            seen.count += len(rows)
-        else:
-            self._saw("word", block, column, rows[words[which]])
+                for code in np.flatnonzero(words).tolist():
+                    words[code] = not is_marker(strings[code - 1].as_py())
+        self._saw("word", block, column, np.flatnonzero(words[codes]))
 
 
 def outgrown(column: Column, count: int, long: bool = False) -> bool:

@@ -40,7 +40,7 @@ class Guesser:
             if len(some := open_columns[block.positions[open_columns] >= 0]):
                 first = block.only(np.arange(min(block.rows, _SAMPLE_ROWS)))
                 misfits = first.parse(some, Reading(), wishes.missing).misfits
-                odd = np.unique(some[misfits % len(some)])
+                odd = np.sort(some[np.flatnonzero(np.bincount(misfits % len(some)))])
                 if len(odd) > MAX_TEXT_COLUMNS:
                     _refuse_too_many(first, odd, wishes)
                 for column in odd.tolist():

@@ -95,14 +95,16 @@ class _Planner:
         self.not_integers |= set(tally.of("no integer"))
         for number in list(self.known):
             if number not in self.wishes.vocabularies:
-                texts = encoder.known[number].to_pylist() if number in encoder.known else []
-                self.known[number] = _numbered(texts)
+                found = encoder.known.get(number)
                 # Repeats in a sample tell how many values there are in all, as birthdays do.
                 filled = tally.rows - tally.absent[number]
-                bound = 2 * (filled - len(texts)) * encode.MAX_GUESSED_CATEGORIES
-                if number not in encoder.known or not (_are_few(texts) or filled**2 <= bound):
-                    self.free_text.add(number)
-                    self.known[number] = {}  # the tasks will count again
+                bound = 2 * (filled - len(found or ())) * encode.MAX_GUESSED_CATEGORIES
+                if found is not None and (
+                    filled**2 <= bound or _are_few(found[: _FEW_CATEGORIES + 1].to_pylist())
+                ):
+                    self.known[number] = _numbered(found.to_pylist())
+                else:
+                    self.free_text.add(number)  # the tasks will count again
         return self._pass()
 
     def _refuse_unlike_files(self) -> None:

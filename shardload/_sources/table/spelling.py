@@ -19,6 +19,8 @@ GARBLED_NAN = re.compile(r"(?i)[-+]?(nan\(\w*\)|1[.,]#(ind|[qs]nan)0*|(\d+|nan)[
 BOOLEANS = {"true": 1, "false": 0}
 _ASKED_BOOLEANS = BOOLEANS | dict.fromkeys(("t", "yes", "y", "on", "1"), 1)
 _ASKED_BOOLEANS |= dict.fromkeys(("f", "no", "n", "off", "0"), 0)
+#: For Arrow: a number with either decimal mark.
+NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 PADDED = re.compile(r"0[0-9]{2,}")
 _CURRENCIES = "$€£¥₹₩"
 _UNIT = re.compile(
