@@ -5,7 +5,7 @@ import ast
 import pytest
 from support import ROOT
 
-COMMON = {"_errors", "_machine", "_stopping", "_text"}
+COMMON = {"_errors", "_machine", "_memory", "_stopping", "_text"}
 LOADING = {"_store", "_order", "_nested", "transforms", "collate"}
 MAY_IMPORT = {
     **{name: set() for name in (*COMMON, "_store", "_order", "_nested", "collate")},
@@ -39,7 +39,7 @@ def test_every_part_is_listed():
     }
 
 
-@pytest.mark.parametrize("part", MAY_IMPORT)
+@pytest.mark.parametrize("part", sorted(MAY_IMPORT))
 def test_directions(part):
     imports = list(imported_by(part))
     ours = {name[1] for name in imports if name[0] == "shardload" and name[1:]}

@@ -63,6 +63,7 @@ class Reading:
             )
         self.samples_delivered = 0
         self._cached: tuple[str, ThreadedReader] | None = None
+        self._step_bytes = 0.0
         _warn_of_unlike_codes(shards)
 
         passed = dict(arguments)
@@ -81,7 +82,10 @@ class Reading:
         if shards and (samples := shards[0]._samples).paired:
             self.pipeline = Pipeline(transform, True, samples.keypoint_names)
         else:
-            self.pipeline = Pipeline(transform)
+            self.pipeline = Pipeline(
+                transform,
+                may_have_nan=any(map(_may_have_nan, leaves)) or not self.collates_on_device,
+            )
         self.draws = bool(self.pipeline.steps)
         self.torch_loader = torch.utils.data.DataLoader(dataset, **passed)
 
@@ -116,6 +120,7 @@ class Reading:
                 yield from self._collated(steps)
             else:
                 yield from delegated.moved_ahead(self._collated(steps), devices)
+        self._step_bytes = reader.step_bytes
 
     def _reader(self, devices: list[torch.device]) -> ThreadedReader:
         """A new one follows changes to a `Subset`; one with a cache is kept until there are any."""
@@ -125,7 +130,9 @@ class Reading:
         assert rows is not None
         pin = self.arguments["pin_memory"] and torch.cuda.is_available() and direct
         homes = devices if direct else [CPU] * len(devices)
-        reader = ThreadedReader(rows, homes, self.pipeline, self.cache, self.decode, pin)
+        reader = ThreadedReader(
+            rows, homes, self.pipeline, self.cache, self.decode, pin, self._step_bytes
+        )
         if reader.caches:
             self._cached = identity_of(self.dataset), reader
         return reader
@@ -183,3 +190,11 @@ def _warn_of_unlike_codes(shards: list[Dataset]) -> None:
                         f"The joined data sets differ in the {what} of field {ours.name!r}, so its"
                         " values mean different things. Convert them together, or with --like."
                     )
+
+
+def _may_have_nan(dataset: Any) -> bool:
+    """In its first field. The manifest's statistics can spare `Standardize` a pass."""
+    if type(dataset) is not Dataset:
+        return True
+    stats = dataset._view.reader.split.stats.get(dataset.field_names[0])
+    return stats is None or bool(stats.missing.any())

@@ -1,5 +1,6 @@
 """Where a pass's runs come from: our schedule, or the user's sampler."""
 
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
@@ -18,6 +19,9 @@ class Runs(Protocol):
     def next(self, steps: int) -> Callable[[], Run] | None:
         """Claim up to this many steps. The function is called in a thread."""
 
+    def fair_share(self, threads: int) -> int:
+        """The most steps for a run, if the threads are to finish the pass together."""
+
 
 class ScheduledRuns:
     def __init__(self, schedule: Schedule) -> None:
@@ -26,6 +30,10 @@ class ScheduledRuns:
     def next(self, steps: int) -> Callable[[], Run] | None:
         first, self.step = self.step, min(self.step + steps, self.schedule.steps)
         return partial(self.schedule.run, first, self.step) if first < self.step else None
+
+    def fair_share(self, threads: int) -> int:
+        left = self.schedule.steps - self.step
+        return max(1, left // threads, self.schedule.steps // (16 * threads))
 
 
 class SampledRuns:
@@ -51,3 +59,6 @@ class SampledRuns:
         self.position += len(indices)
         parts = cut_evenly(np.array(sizes), self.devices)
         return lambda: Run(as_indices(indices, self.length), positions, parts)
+
+    def fair_share(self, threads: int) -> int:
+        return sys.maxsize

@@ -13,7 +13,7 @@ import torch
 
 from shardload._loading.device_cache import make_caches
 from shardload._loading.prefetch import finish, prefetched
-from shardload._loading.ranks import thread_count
+from shardload._loading.ranks import local_ranks, thread_count
 from shardload._loading.rows import Rows, ShardRows, TensorRows
 from shardload._loading.runs import Runs
 from shardload._loading.samples import Values, cut
@@ -28,12 +28,13 @@ from shardload.transforms._base import Draws
 from shardload.transforms._pipeline import Pipeline
 
 _CPU_RUN_BYTES = 1 << 23
+_CPU_BYTES = 120_000_000  # for all runs under way on the machine, if ranks have several threads
 _GPU_RUN_BYTES = 1 << 25  # twice that from `_MANY_THREADS` on, which would queue for the GIL
 _MANY_THREADS = 8
 _STREAMED_SHARE = 1 / 48  # of the GPU's memory, for all runs under way
 _LARGE_RUN_SHARE = 1 / 256  # for one run that is gathered or decoded on the GPU
 _JPEG_THREADS = 3  # there is one decoder, and more threads only fight over the GIL
-_INDEX_BYTES = 64  # what finding a row takes on the host, so narrow rows do not make huge runs
+_INDEX_BYTES = 512  # the least that a streamed row counts for, as finding it takes memory too
 
 #: For each device that has samples in the step, its fields.
 Step = list[tuple[Any, ...]]
@@ -56,6 +57,7 @@ class ThreadedReader:
     cache: str
     decode: str
     pin: bool
+    step_bytes: float = 0  # learnt from the runs, since transforms and decoding change it
 
     def __post_init__(self) -> None:
         leaves = list(self.rows.leaves())
@@ -75,7 +77,6 @@ class ThreadedReader:
             (torch.cuda.get_device_properties(gpu).total_memory for gpu in self.gpus), default=0
         )
         self.finished_a_pass = False
-        self.step_bytes = 0.0  # learnt from the runs, since transforms and decoding change it
 
     def steps(self, runs: Runs, key: int, num_workers: int) -> Generator[Step, None, None]:
         for reader in self.readers:
@@ -108,7 +109,7 @@ class ThreadedReader:
 
         def next_job() -> Callable[[], _Ready] | None:
             nonlocal steps  # starts at one and grows, so that the first batch comes at once
-            steps = min(self._steps_in(size), 4 * steps or 1)
+            steps = min(self._steps_in(size), 4 * steps or 1, runs.fair_share(threads))
             find_run = runs.next(steps)
             return partial(job, find_run) if find_run else None
 
@@ -119,7 +120,7 @@ class ThreadedReader:
             return self._prepare(run, key, aside=True)
 
         chores = [chore for reader in self.readers for chore in reader.chores()] + fills
-        first = depth if self.step_bytes and threads >= _MANY_THREADS else 1
+        first = threads if self.step_bytes else 1
         with closing(prefetched(next_job, threads, depth, chores, first)) as results:
             for ready in results:
                 yield from self._handed_over(ready, [])
@@ -132,7 +133,7 @@ class ThreadedReader:
 
     def _run_bytes(self, threads: int, depth: int) -> float:
         if not self.gpus:
-            return _CPU_RUN_BYTES
+            return max(_CPU_RUN_BYTES, _CPU_BYTES / local_ranks() / depth if threads > 1 else 0)
         if self.gpu_decodes:
             return max(_GPU_RUN_BYTES, self.gpu_memory * _LARGE_RUN_SHARE)
         most = _GPU_RUN_BYTES * (2 if threads >= _MANY_THREADS else 1)
@@ -158,7 +159,7 @@ class ThreadedReader:
                 if self.pipeline.steps:
                     columns = self.pipeline.ahead(columns, Draws(key, positions))
             everything.append(columns)
-            size += max(stored, _bytes(columns), _INDEX_BYTES * len(indices))
+            size += max(stored, _bytes(columns), _INDEX_BYTES * len(indices) if aside else 0)
             sizes, start = run.sizes[:, number].tolist(), 0
             parts = zip(*(cut(column, sizes) for column in columns), strict=True)
             for step, (part, samples) in enumerate(zip(parts, sizes, strict=True)):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardload._memory import fresh
 from shardload._nested import map_tensors
 
 CPU = torch.device("cpu")
@@ -30,7 +31,7 @@ class Transfer:
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         if not self._pin or not math.prod(shape):
-            return np.empty(shape, dtype)  # NumPy asks for huge pages, which fault less
+            return fresh(shape, dtype)
         size = math.prod(shape) * dtype.itemsize
         pinned = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=True)
         self._in_flight.append(pinned)

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from shardload._order.permutation import derive, uniform
+
+_TILE_VALUES = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -32,3 +35,10 @@ class Transform(nn.Module):
         """Transform each sample on its own. Runs in several threads at once, and may overwrite
         `batch`, which can hold many steps' samples."""
         raise NotImplementedError
+
+
+def tiles(batch: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """On the CPU, pieces that stay in the processor's cache through several passes."""
+    if not batch.is_cpu or not batch.numel():
+        return (batch,)
+    return batch.split(max(1, _TILE_VALUES * len(batch) // batch.numel()))

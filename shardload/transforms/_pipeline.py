@@ -22,10 +22,14 @@ class Pipeline:
     """
 
     def __init__(
-        self, transform: Any, paired: bool = False, keypoint_names: Sequence[Sequence[str]] = ()
+        self,
+        transform: Any,
+        paired: bool = False,
+        keypoint_names: Sequence[Sequence[str]] = (),
+        may_have_nan: bool = True,
     ) -> None:
         self.steps = _fused(_planned(list(flattened(transform)), paired))
-        self.paired, self.keypoint_names = paired, keypoint_names
+        self.paired, self.keypoint_names, self.may_have_nan = paired, keypoint_names, may_have_nan
         self._batched = next(
             (i for i, step in enumerate(self.steps) if isinstance(step, Looped)), len(self.steps)
         )
@@ -57,6 +61,8 @@ class Pipeline:
                 first = step(first, targets)
             elif isinstance(step, ImageTransform):
                 first = step.on_batch(first, own, targets)
+            elif type(step) is Standardize and number == 0:
+                first = step.on_batch(first, own, self.may_have_nan)
             else:
                 first = step.on_batch(first, own)
         return [first, targets.each, *columns[2:]] if targets else [first, *columns[1:]]

@@ -9,9 +9,7 @@ import torch
 from torch.utils.data import Subset
 
 from shardload._errors import UsageError
-from shardload.transforms._base import Draws, Transform
-
-_CPU_TILE_VALUES = 1 << 17  # three passes over a tile cost one trip to memory
+from shardload.transforms._base import Draws, Transform, tiles
 
 
 class Standardize(Transform):
@@ -52,17 +50,16 @@ class Standardize(Transform):
         result = ((exact - center) / scale).nan_to_num(0.0, math.inf, -math.inf)
         return result.to(x.dtype) if x.is_floating_point() else result
 
-    def on_batch(self, batch: Any, draws: Draws) -> Any:
+    def on_batch(self, batch: Any, draws: Draws, may_have_nan: bool = True) -> Any:
         if not isinstance(batch, torch.Tensor):
             return [self(sample) for sample in batch]
         center, scale = self._fitted_to(batch)
         if batch.dtype != center.dtype:
             return self(batch)
-        rows = (
-            max(1, _CPU_TILE_VALUES // math.prod(batch.shape[1:])) if batch.is_cpu else len(batch)
-        )
-        for tile in batch.split(rows):
-            tile.sub_(center).div_(scale).nan_to_num_(0.0, math.inf, -math.inf)
+        for tile in tiles(batch):
+            tile.sub_(center).div_(scale)
+            if may_have_nan:
+                tile.nan_to_num_(0.0, math.inf, -math.inf)
         return batch
 
     def _fitted_to(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from shardload._errors import UsageError
-from shardload.transforms._base import Draws
+from shardload._memory import fresh
+from shardload.transforms._base import Draws, tiles
 from shardload.transforms._images import ImageTransform, Targets, beside, sizes_of
 
-_CPU_TILE_VALUES = 1 << 17  # a tile stays in the processor's cache for all three passes
 BYTE_UNITS = (
     "{} has a mean above 1, but uint8 pictures are scaled to [0, 1] first. Divide the mean and"
     " std by 255; ds.stats() gives them in the stored units."
@@ -76,8 +76,8 @@ class Normalize(ImageTransform):
 def _affine(batch: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
     if not batch.is_cpu or batch.requires_grad:
         return torch.addcmul(shift, batch, scale)  # one kernel, the conversion included
-    result = torch.empty_like(batch, dtype=scale.dtype)
-    rows = max(1, _CPU_TILE_VALUES // batch[0].numel())
-    for source, tile in zip(batch.split(rows), result.split(rows), strict=True):
+    floats = np.dtype(np.float64 if scale.dtype == torch.float64 else np.float32)
+    result = torch.from_numpy(fresh(batch.shape, floats))
+    for source, tile in zip(tiles(batch), tiles(result), strict=True):
         tile.copy_(source).mul_(scale).add_(shift)
     return result

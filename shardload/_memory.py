@@ -1,0 +1,20 @@
+"""Host memory for batches."""
+
+import math
+
+import numpy as np
+import pyarrow as pa
+
+_POOLED_FROM_BYTES = 1 << 17
+
+
+def fresh(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Like `np.empty`, from Arrow's allocator.
+
+    glibc returns a thread's large blocks to the kernel as soon as they are freed, and faulting
+    them in again for the next batch costs more than filling them does.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < _POOLED_FROM_BYTES:
+        return np.empty(shape, dtype)
+    return np.frombuffer(pa.allocate_buffer(size), dtype).reshape(shape)
