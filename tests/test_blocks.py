@@ -41,8 +41,8 @@ def test_ranks_read_their_own_blocks_a_window_at_a_time_and_ask_for_them_first()
     window = 64 * 8 * 128
     assert (np.diff(np.sort(rows[window : 2 * window])) > 1).sum() <= 512
     asked = shuffle.ahead(7)(positions[: 2 * window])
-    assert len(set(asked)) == len(asked) == 2 * window
-    assert set(rows[2 * window : 3 * window]) <= set(asked)
+    assert len(set(asked)) == len(asked) == 3 * window + 64 * 128
+    assert set(rows[: 3 * window]) <= set(asked)
 
 
 def test_on_a_table_sorted_by_label_blocks_learn_as_well_as_a_full_shuffle(tmp_path):

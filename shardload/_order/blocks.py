@@ -20,6 +20,7 @@ _LANES = 64
 _WINDOW_BLOCKS = 8
 _BLOCK_BYTES = 1 << 21  # at most
 _MIN_BLOCKS = 8192  # smaller data gets smaller blocks, and so mixes as well
+_OPENING_TURN = 16  # a lane asks for its first window here, once the first batch is under way
 _SHARDS_PER_LANE = 12
 
 
@@ -63,11 +64,15 @@ class BlockShuffle(Shuffle):
         """Whenever a lane has used a block's worth, the whole block one window further on."""
         lanes, rows_at = _Lanes(self.size, _LANES), self._laid_out(key)
 
+        reach = self.block * (_WINDOW_BLOCKS + 1)
+
         def ahead(positions: np.ndarray) -> np.ndarray:
             lane, place = lanes.place(positions)
-            place += self.block * (_WINDOW_BLOCKS + 1)
+            opening = lanes.starts[lane[positions // _LANES == _OPENING_TURN]]
+            place += reach
             due = place[(place % self.block == 0) & (place < lanes.starts[lane + 1])]
-            places = (due[:, None] + np.arange(self.block)).ravel()
+            stretches = (opening[:, None] + np.arange(reach), due[:, None] + np.arange(self.block))
+            places = np.concatenate([stretch.ravel() for stretch in stretches])
             return rows_at(places[places < self.size])
 
         return ahead
