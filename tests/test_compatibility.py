@@ -1,0 +1,106 @@
+"""What a release has promised, kept in released/. Add to those files, and never make them again."""
+
+import inspect
+import json
+
+import pytest
+import torch
+import typer
+from support import ROOT, command
+
+import shardload
+from shardload._cli import app
+
+RELEASED = ROOT / "tests" / "released"
+INTERNAL = ("on_batch", "windows", "outputs")  # between the loader and its transforms
+KINDS = ["table", "arrays", "pixels", "photos", "detection"]
+
+
+def stored(name):
+    return json.loads((RELEASED / f"{name}.json").read_text())
+
+
+def signatures():
+    """Each public name, with its parameters as [name, kind, default] if it is callable."""
+    found = {}
+    for module in (shardload, shardload.collate, shardload.transforms):
+        for name in module.__all__:
+            found[f"{module.__name__}.{name}"] = value = getattr(module, name)
+            if inspect.isclass(value):
+                members = {
+                    n: m for n, m in vars(value).items() if n[0] != "_" and n not in INTERNAL
+                }
+                found.update({f"{module.__name__}.{name}.{n}": m for n, m in members.items()})
+    return {name: parameters(value) for name, value in found.items()}
+
+
+def parameters(value):
+    if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
+        return []
+    if value is shardload.Dataset:  # made only by open and convert
+        return []
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        for p in inspect.signature(value).parameters.values()
+    ]
+
+
+def flags():
+    commands = typer.main.get_command(app).commands
+    return {
+        name: sorted(
+            flag for p in each.params for flag in (*p.opts, *p.secondary_opts) if flag[0] == "-"
+        )
+        for name, each in commands.items()
+    }
+
+
+def plain(value):
+    if isinstance(value, torch.Tensor):
+        return [str(value.dtype), list(value.shape), value.flatten().tolist()]
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def contents(path):
+    ds = shardload.open(path)
+    described = {n: [f.columns, f.categories, f.classes] for n, f in ds.fields.items()}
+    return plain([described, ds[:], {name: ds.select(name)[:] for name in ds.fields}])
+
+
+def resumed(case):
+    """The next batches of a state, on rank 1 of 2."""
+    data = range(case["size"]) if "size" in case else shardload.open(RELEASED / "v1-table.shards")
+    sampler = shardload.RankBatchSampler(data, 2, rank=1, world_size=2, **case["options"])
+    sampler.load_state_dict(case["state"])
+    return [batch for _, batch in zip(range(4), sampler, strict=False)]
+
+
+def test_every_released_call_still_works():
+    today = signatures()
+    for name, released in stored("signatures").items():
+        assert name in today, f"{name} is gone"
+        positional = [p for p in released if p[1].startswith("POSITIONAL")]
+        assert today[name][: len(positional)] == positional, name
+        assert all(parameter in today[name] for parameter in released), name
+        added = [p for p in today[name] if p not in released]
+        assert all(default is not None or "VAR" in kind for _, kind, default in added), name
+
+
+def test_every_released_flag_is_still_there():
+    today = flags()
+    for name, released in stored("flags").items():
+        assert set(released) <= set(today[name]), name
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_version_1_shards_open_whole(kind):
+    path = RELEASED / f"v1-{kind}.shards"
+    assert json.dumps(contents(path)) == json.dumps(stored("v1-contents")[kind])
+    assert "ok" in command("verify", path).stdout
+
+
+@pytest.mark.parametrize("case", stored("v1-states"))
+def test_version_1_states_go_on_with_the_same_samples(case):
+    assert resumed(case) == case["next"]
