@@ -75,6 +75,7 @@ CALLS = {
         data.Subset(ds + data.Subset(ds, [4, 2]) + ds, range(107, 0, -3)),
         {"batch_size": 20},
     ),
+    "with tensors": lambda ds: (ds + data.TensorDataset(-X, Y), {"batch_size": 20}),
     "mixed concat": lambda ds: (ds + data.TensorDataset(-X, Y) + Doubled(X, Y), {"batch_size": 20}),
 }
 OTHERS = {

@@ -38,6 +38,10 @@ class DeviceCache:
     def ready(self) -> bool:
         return not self._unfilled
 
+    @property
+    def pieces_left(self) -> int:
+        return len(self._unfilled)
+
     def fill(self) -> None:
         """Any number of threads may help, and a later pass goes on where these were stopped."""
         pause(_HEAD_START)

@@ -34,7 +34,8 @@ _MANY_THREADS = 8
 _STREAMED_SHARE = 1 / 48  # of the GPU's memory, for all runs under way
 _LARGE_RUN_SHARE = 1 / 256  # for one run that is gathered or decoded on the GPU
 _JPEG_THREADS = 3  # there is one decoder, and more threads only fight over the GIL
-_INDEX_BYTES = 512  # the least that a streamed row counts for, as finding it takes memory too
+_MAX_STEPS = 2048  # in a run, whose batches are all cut at once
+_INDEX_BYTES = 512  # the least that a row counts for, as finding it takes memory too
 
 #: For each device that has samples in the step, its fields.
 Step = list[tuple[Any, ...]]
@@ -82,13 +83,16 @@ class ThreadedReader:
         for reader in self.readers:
             reader.check_files()
         threads = self._threads(num_workers)
-        fills = [cache.fill for cache in self.caches if not cache.ready] * threads
-        if self.cache == "device" and self.finished_a_pass:
+        fetches = [chore for reader in self.readers for chore in reader.chores()]
+        fills = [
+            cache.fill for cache in self.caches for _ in range(min(threads, cache.pieces_left))
+        ]
+        if fills and self.finished_a_pass and not fetches:  # passes too short to fill it beside
             finish(fills, threads)
-        if self.caches and all(cache.ready for cache in self.caches):
+        if self.caches and all(cache.ready for cache in self.caches) and not self.tensors:
             yield from self._from_cache(runs, key)
         else:
-            yield from self._streamed(runs, key, threads, fills)
+            yield from self._streamed(runs, key, threads, fetches + fills)
         self.finished_a_pass = True
 
     def _from_cache(self, runs: Runs, key: int) -> Iterator[Step]:
@@ -100,7 +104,7 @@ class ThreadedReader:
             yield from self._handed_over(ready, made_on)
 
     def _streamed(
-        self, runs: Runs, key: int, threads: int, fills: list[Callable[[], None]]
+        self, runs: Runs, key: int, threads: int, chores: list[Callable[[], None]]
     ) -> Iterator[Step]:
         for device in {tensor.device for tensor in self.tensors if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # the side stream will read them
@@ -119,7 +123,6 @@ class ThreadedReader:
                 self.rows.ask_ahead(runs.ahead(run.positions))
             return self._prepare(run, key, aside=True)
 
-        chores = [chore for reader in self.readers for chore in reader.chores()] + fills
         first = threads if self.step_bytes else 1
         with closing(prefetched(next_job, threads, depth, chores, first)) as results:
             for ready in results:
@@ -140,7 +143,7 @@ class ThreadedReader:
         return min(most, self.gpu_memory * _STREAMED_SHARE / depth)
 
     def _steps_in(self, size: float) -> int:
-        return max(1, int(size // self.step_bytes)) if self.step_bytes else 1
+        return max(1, min(int(size // self.step_bytes), _MAX_STEPS)) if self.step_bytes else 1
 
     def _prepare(self, run: Run, key: int, aside: bool) -> _Ready:
         count = len(run.sizes)
@@ -159,7 +162,7 @@ class ThreadedReader:
                 if self.pipeline.steps:
                     columns = self.pipeline.ahead(columns, Draws(key, positions))
             everything.append(columns)
-            size += max(stored, _bytes(columns), _INDEX_BYTES * len(indices) if aside else 0)
+            size += max(stored, _bytes(columns), _INDEX_BYTES * len(indices))
             sizes, start = run.sizes[:, number].tolist(), 0
             parts = zip(*(cut(column, sizes) for column in columns), strict=True)
             for step, (part, samples) in enumerate(zip(parts, sizes, strict=True)):
