@@ -1,6 +1,8 @@
-"""Host memory for batches."""
+"""Host memory: taking it for batches, and giving it back."""
 
+import ctypes
 import math
+import platform
 
 import numpy as np
 import pyarrow as pa
@@ -18,3 +20,10 @@ def fresh(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     if size < _POOLED_FROM_BYTES:
         return np.empty(shape, dtype)
     return np.frombuffer(pa.allocate_buffer(size), dtype).reshape(shape)
+
+
+def give_back() -> None:
+    """Return freed memory that the allocators are holding on to."""
+    pa.default_memory_pool().release_unused()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

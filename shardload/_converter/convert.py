@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
-
 from shardload._converter import output
 from shardload._converter.fingerprint import Fingerprint, fingerprint
 from shardload._converter.inputs import default_output, resolve
@@ -19,6 +17,7 @@ from shardload._converter.tasks import Progress, carry_out
 from shardload._converter.workers import Threads, Workers
 from shardload._errors import ShardloadError, StorageError, UsageError
 from shardload._machine import usable_cores
+from shardload._memory import give_back
 from shardload._sources.formats import format_of
 from shardload._sources.options import Options
 from shardload._sources.protocol import Format, Input, Job
@@ -88,7 +87,7 @@ class _Conversion:
                     finally:  # a changed source also explains most errors in reading it
                         self._refuse_if_changed(source, take_print())
                 output.publish(self.folder, manifest)
-        pa.default_memory_pool().release_unused()  # the caller may go on to train
+        give_back()  # the caller may go on to train
         return Converted(self.folder, manifest, reused=False)
 
     def _start_workers(self, source: Fingerprint) -> Workers:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from shardload._memory import fresh
 from shardload._store import shard as shard_file
 from shardload._store.digest import Digest
 from shardload._store.fields import Batch, Column, Field, Ragged, offsets_of
@@ -51,7 +52,7 @@ class ShardWriter:
         self.row_bytes = sum(field.item_bytes if field.dense else 8 for field in fields)
         capacity = max(1, shard_size // self.row_bytes)
         # Untouched pages cost nothing, and rows are copied once instead of joined later.
-        self.dense = {f.name: np.empty((capacity, *f.shape), f.dtype) for f in fields if f.dense}
+        self.dense = {f.name: fresh((capacity, *f.shape), f.dtype) for f in fields if f.dense}
         self.ragged: dict[str, list[Ragged]] = {f.name: [] for f in fields if not f.dense}
         self.rows = self.bytes = 0
 
