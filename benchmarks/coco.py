@@ -182,21 +182,26 @@ def replay(options):
                 )
                 batches, sides = list(loader), costs[indices, :2].amax(dim=0)
                 seconds(batches)  # cuDNN plans for each new size of image and count of regions
-                times[name].append(1000 * seconds(batches))
+                times[name].append([1000 * seconds(batches) for _ in range(2)])
                 objects = sum(len(target["labels"]) for target in batches[0][1])
-                terms.append([1, BATCH * sides.prod().item(), objects, times[name][-1]])
+                terms.append([1, BATCH * sides.prod().item(), objects, min(times[name][-1])])
     print(f"\n{options.steps} steps of {RANKS} ranks with {BATCH} images each")
-    for name, values in times.items():
-        slowest = np.reshape(values, (-1, RANKS)).max(axis=1).mean()
-        print(
-            f"  {name:<24} slowest {slowest:6.1f} ms, mean/slowest {np.mean(values) / slowest:.3f}"
-        )
+    # The greatest of eight timings is also the one with the most noise, so both are shown.
+    for title, values_of in (
+        ("Timed once", lambda t: t[:, 0]),
+        ("Best of two", lambda t: t.min(1)),
+    ):
+        print(title)
+        for name, repeats in times.items():
+            values = values_of(np.array(repeats)).reshape(-1, RANKS)
+            slowest = values.max(axis=1).mean()
+            evenness = values.mean() / slowest
+            print(f"  {name:<24} slowest {slowest:6.1f} ms, mean/slowest {evenness:.3f}")
     fixed, pixel, each = np.linalg.lstsq(np.array(terms)[:, :3], np.array(terms)[:, 3])[0]
     print(
         f"  A step takes {fixed:.0f} ms, and {pixel * 1e6:.1f} ms for each million padded pixels."
     )
     print(f"  An object costs as much as {each / pixel:,.0f} pixels.")
-    return terms
 
 
 OPEN = """

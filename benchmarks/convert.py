@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -59,13 +60,17 @@ def mixed_csv(rows):
     return path.with_suffix(".tmp").rename(path)
 
 
+def with_children(pid):
+    return [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
 def measure(*arguments):
     """Seconds, the most private memory in MB, and processor seconds."""
     started, peak, before = time.perf_counter(), 0.0, sum(os.times()[2:4])
     with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(OSError):
-                peak = max(peak, private_mb(process.pid))
+                peak = max(peak, sum(map(private_mb, with_children(process.pid))))
             time.sleep(0.01)
     if process.returncode:
         raise SystemExit(f"{arguments} failed with status {process.returncode}")
