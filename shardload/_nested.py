@@ -35,5 +35,19 @@ def map_tensors(
     return data
 
 
+def tensors_in(data: Any) -> list[torch.Tensor]:
+    """Those that `map_tensors` reaches, in any order, and without rebuilding plain containers."""
+    found: list[torch.Tensor] = []
+    waiting = [data]
+    for item in waiting:
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif type(item) in (list, tuple, dict):
+            waiting += item.values() if type(item) is dict else item
+        elif type(item) not in (int, str):
+            map_tensors(found.append, item)
+    return found
+
+
 def moved(data: Any, device: torch.device | str | None) -> Any:
     return map_tensors(lambda tensor: tensor.to(device), data)

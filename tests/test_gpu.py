@@ -65,6 +65,20 @@ def test_the_cache_holds_the_view_and_only_when_asked(tmp_path):
         del loader
 
 
+@pytest.mark.parametrize("rows", [300, 5001])
+def test_a_full_cache_keeps_the_order_of_each_rank_and_of_a_resumed_pass(tmp_path, rows):
+    ds, _ = numbered(tmp_path, rows, 4, "32MB")
+    options = {"shuffle": True, "seed": 1, "rank": 1, "world_size": 4}
+    ours, expected = RankBatchSampler(ds, 7, **options), RankBatchSampler(ds, 7, **options)
+    loader = DataLoader(ds, batch_sampler=ours, cache="device")
+    for _ in range(3):
+        assert [y.tolist() for _, y in loader] == list(expected)
+    passing = iter(expected)
+    next(passing), next(passing)
+    loader.load_state_dict(expected.state_dict())
+    assert [y.tolist() for _, y in loader] == list(passing)
+
+
 def test_a_cache_that_does_not_fit_says_so(tmp_path):
     ds, _ = numbered(tmp_path, 10, 250_000, "32MB")
     with pytest.raises(UsageError, match='cache="none"'):

@@ -7,6 +7,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numbered import flat, samplers
@@ -22,6 +23,14 @@ def chi_square_is_plausible(counts):
     counts = np.asarray(counts, float).ravel()
     statistic, freedom = ((counts - counts.mean()) ** 2).sum() / counts.mean(), len(counts) - 1
     return abs(statistic - freedom) < 5 * math.sqrt(2 * freedom)
+
+
+@pytest.mark.parametrize("size", [1, 4096, 4097, 4160, 8192, 8193, 50_000, 335_000])
+def test_the_permutation_is_the_same_in_tensors(size):
+    for key in range(300 if size < 10_000 else 10):
+        order = Permutation(size, derive(key))
+        found = order.elsewhere(torch.arange(size), torch.from_numpy)
+        assert np.array_equal(found, order(np.arange(size)))
 
 
 def epoch(size, seed, number=0, **options):

@@ -1,20 +1,25 @@
 """A whole data set on a GPU."""
 
 from collections import deque
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from shardload._errors import UsageError
 from shardload._loading.dataset import Dataset
+from shardload._loading.runs import Runs, ScheduledRuns
 from shardload._loading.samples import Values
 from shardload._loading.transfer import Transfer, keep_for_current_stream, side_stream
 from shardload._machine import DEVICE_CACHE_SHARE
+from shardload._order.permutation import Permutation
 from shardload._stopping import pause
 from shardload._text import show_size
 
 _FILL_BYTES = 1 << 25
 _HEAD_START = 0.02  # seconds, for the first batch
+_SHUFFLING_BYTES = 48  # for each row, while its place is worked out
 
 
 class DeviceCache:
@@ -58,9 +63,9 @@ class DeviceCache:
                     self._unclaimed.append(rows)
             pause()
 
-    def read(self, indices: np.ndarray, transfer: Transfer) -> list[Values]:
+    def read(self, indices: np.ndarray | torch.Tensor, transfer: Transfer) -> list[Values]:
         keep_for_current_stream(self.columns)
-        index = transfer.send(indices)
+        index = indices if isinstance(indices, torch.Tensor) else transfer.send(indices)
         return [_select(column, index) for column in self.columns]
 
     def _fill(self, rows: range) -> None:
@@ -96,6 +101,26 @@ def make_caches(
             f'cache="device" needs {show_size(size)} on {device}, and that much is not free.'
             ' Use cache="none".'
         ) from None
+
+
+def shuffled_on(device: torch.device, runs: Runs, room: float) -> Runs:
+    """With a full shuffle worked out on the GPU: on the host it takes longer than all the reading.
+
+    The indices are then tensors, which only a full cache can read.
+    """
+    if not isinstance(runs, ScheduledRuns) or runs.schedule.costs:
+        return runs
+    order = runs.schedule.order
+    if not isinstance(order, Permutation) or order.size * _SHUFFLING_BYTES > room:
+        return runs
+    send, made_on = Transfer(device).send, [torch.cuda.current_stream(device)]
+    listed = order.elsewhere(torch.arange(order.size, device=device), send)
+
+    def look_up(positions: np.ndarray) -> Any:
+        keep_for_current_stream(listed, made_on)
+        return listed.index_select(0, send(positions))
+
+    return ScheduledRuns(replace(runs.schedule, order=look_up))
 
 
 def _bytes(dataset: Dataset) -> int:

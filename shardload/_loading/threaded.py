@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardload._loading.device_cache import make_caches
+from shardload._loading.device_cache import make_caches, shuffled_on
 from shardload._loading.prefetch import finish, prefetched
 from shardload._loading.ranks import local_ranks, thread_count
 from shardload._loading.rows import Rows, ShardRows, TensorRows
@@ -22,7 +22,7 @@ from shardload._loading.transfer import (
     current_streams,
     keep_for_current_stream,
 )
-from shardload._nested import map_tensors
+from shardload._nested import tensors_in
 from shardload._order.schedule import Run
 from shardload.transforms._base import Draws
 from shardload.transforms._pipeline import Pipeline
@@ -80,6 +80,9 @@ class ThreadedReader:
         self.finished_a_pass = False
 
     def steps(self, runs: Runs, key: int, num_workers: int) -> Generator[Step, None, None]:
+        if self._all_cached():
+            yield from self._from_cache(runs, key)
+            return
         for reader in self.readers:
             reader.check_files()
         threads = self._threads(num_workers)
@@ -89,15 +92,21 @@ class ThreadedReader:
         ]
         if fills and self.finished_a_pass and not fetches:  # passes too short to fill it beside
             finish(fills, threads)
-        if self.caches and all(cache.ready for cache in self.caches) and not self.tensors:
+        if self._all_cached():
             yield from self._from_cache(runs, key)
         else:
             yield from self._streamed(runs, key, threads, fetches + fills)
         self.finished_a_pass = True
 
+    def _all_cached(self) -> bool:
+        return bool(self.caches) and all(cache.ready for cache in self.caches) and not self.tensors
+
     def _from_cache(self, runs: Runs, key: int) -> Iterator[Step]:
         """A run is a few kernels on the caller's stream. Threads would only add their hand-offs."""
-        while find_run := runs.next(self._steps_in(self.gpu_memory * _LARGE_RUN_SHARE)):
+        size = self.gpu_memory * _LARGE_RUN_SHARE
+        if isinstance(self.rows, ShardRows) and len(self.devices) == 1:
+            runs = shuffled_on(self.devices[0], runs, size)
+        while find_run := runs.next(self._steps_in(size)):
             made_on = [torch.cuda.current_stream(gpu) for gpu in self.gpus]
             with torch.inference_mode(False):  # the run may outlast the caller's block
                 ready = self._prepare(find_run(), key, aside=False)
@@ -194,6 +203,4 @@ def _samples_of(run: Run, device: int) -> slice | np.ndarray:
 
 
 def _bytes(data: Any) -> int:
-    sizes: list[int] = []
-    map_tensors(lambda tensor: sizes.append(tensor.nbytes), data)
-    return sum(sizes)
+    return sum(tensor.nbytes for tensor in tensors_in(data))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from shardload._memory import fresh
-from shardload._nested import map_tensors
+from shardload._nested import map_tensors, tensors_in
 
 CPU = torch.device("cpu")
 _side_streams: dict[torch.device, torch.cuda.Stream] = {}
@@ -78,15 +78,11 @@ def keep_for_current_stream(data: Any, unfinished: Sequence[torch.cuda.Stream] =
     for stream in unfinished:
         torch.cuda.current_stream(stream.device).wait_stream(stream)
     streams: dict[torch.device, torch.cuda.Stream] = {}
-
-    def keep(tensor: torch.Tensor) -> torch.Tensor:
+    for tensor in tensors_in(data):
         if tensor.is_cuda and tensor.layout == torch.strided:
-            if tensor.device not in streams:
-                streams[tensor.device] = torch.cuda.current_stream(tensor.device)
-            tensor.record_stream(streams[tensor.device])
-        return tensor
-
-    map_tensors(keep, data)
+            if (device := tensor.device) not in streams:
+                streams[device] = torch.cuda.current_stream(device)
+            tensor.record_stream(streams[device])
 
 
 def current_streams(devices: list[torch.device]) -> list[int]:

@@ -1,6 +1,6 @@
 """Where a loader stands: before, during and after a pass."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from shardload._order.division import Division
 
@@ -17,6 +17,10 @@ class Ticket(NamedTuple):
     position: int
 
 
+#: A place, or the steps of a pass that lead to one. Few of those are ever looked at.
+_Reached: TypeAlias = Place | tuple[Ticket, Division, int]
+
+
 class Cursor:
     """
     | after | the cursor is at | the next pass starts at |
@@ -28,17 +32,17 @@ class Cursor:
     """
 
     def __init__(self) -> None:
-        self._settled = Place()
-        self._peek: tuple[Ticket, Place] | None = None  # until a second batch is asked for
+        self._settled: _Reached = Place()
+        self._peek: tuple[Ticket, _Reached] | None = None  # until a second batch is asked for
         self._issued = self._counting = 0
         self.peeks_in_a_row = 0
 
     @property
     def place(self) -> Place:
-        return self._peek[1] if self._peek else self._settled
+        return _place(self._peek[1] if self._peek else self._settled)
 
     def upcoming(self) -> tuple[int, int]:
-        epoch, position, interrupted = self._settled
+        epoch, position, interrupted = _place(self._settled)
         return (epoch + 1, 0) if interrupted else (epoch, position)
 
     def restore(self, epoch: int, position: int) -> None:
@@ -56,9 +60,7 @@ class Cursor:
 
     def hand_over(self, ticket: Ticket, division: Division, steps: int) -> None:
         """The pass is about to have delivered this many steps."""
-        place = Place(ticket.epoch + 1)
-        if steps < division.steps:
-            place = Place(ticket.epoch, division.start + division.dealt_before(steps), True)
+        place = ticket, division, steps
         if steps > 1 or division.ranks == 1:
             self._settle(ticket.number, place)
         elif ticket.number >= self._counting:
@@ -73,6 +75,15 @@ class Cursor:
         if self._peek and self._peek[0] == ticket:
             self._peek = None
 
-    def _settle(self, number: int, place: Place) -> None:
+    def _settle(self, number: int, place: _Reached) -> None:
         if number >= self._counting:
             self._counting, self._settled, self._peek, self.peeks_in_a_row = number, place, None, 0
+
+
+def _place(reached: _Reached) -> Place:
+    if isinstance(reached, Place):
+        return reached
+    ticket, division, steps = reached
+    if steps >= division.steps:
+        return Place(ticket.epoch + 1)
+    return Place(ticket.epoch, division.start + division.dealt_before(steps), True)

@@ -5,6 +5,7 @@ Stored loader states depend on every constant here. A change needs a new `ORDER_
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -72,6 +73,27 @@ class Permutation:
             result[beyond] = self._scramble(result[beyond])
             beyond = beyond[result[beyond] >= self.size]
         return result
+
+    def elsewhere(self, positions: Any, send: Callable[[np.ndarray], Any]) -> Any:
+        """The same results in another library's arrays, which `send` makes, such as a GPU's.
+
+        Nothing is read back, so the host never waits.
+        """
+        if self.size <= _SORTED_UP_TO:
+            return send(self._listed)[positions]
+        bits, highs, lows = self._bits, np.arange(self._highs), np.arange(1 << self._bits)
+        high, low = positions >> bits, positions & (len(lows) - 1)
+        for of_high, of_low in self._rounds:
+            low ^= send(of_high(highs))[high]
+            high += send(of_low(lows))[low]
+            high %= len(highs)
+        # Results beyond `size` all have the last high part. Each turn follows them twice as far.
+        last = (len(highs) - 1) << bits
+        ends = np.where(last + lows < self.size, last + lows, self._scramble(last + lows))
+        for _ in range(bits):
+            ends = np.where(ends < self.size, ends, ends.take(ends - last, mode="clip"))
+        result = (high << bits) | low
+        return result + send(ends - last - lows)[low] * (high == len(highs) - 1)
 
     def _scramble(self, numbers: np.ndarray) -> np.ndarray:
         high, low = numbers >> self._bits, numbers & ((1 << self._bits) - 1)
