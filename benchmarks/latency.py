@@ -40,7 +40,7 @@ def measure(path, batch_size, device, seconds):
         for step, _ in enumerate(loader):
             if step == 0:
                 waits.append(time.perf_counter() - started)
-            if step % max(1, len(loader) // 30) == 1:
+            if step % max(1, len(loader) // 30) == 0:
                 peak = max(peak, private_mb())
             started = time.perf_counter()
     speed = samples_per_second(loader, seconds, device)

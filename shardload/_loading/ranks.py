@@ -13,7 +13,7 @@ import torch.distributed as dist
 from shardload._errors import UsageError, warn
 from shardload._machine import usable_cores
 
-_MAX_THREADS = 16  # more only fight over the memory bus and the GIL
+_MAX_THREADS = 12  # more only fight over the memory bus and the GIL
 
 
 @dataclass(frozen=True)
