@@ -1,6 +1,7 @@
 """`shuffle="blocks"`, and reading cold data."""
 
 import os
+import resource
 import warnings
 
 import numpy as np
@@ -86,3 +87,14 @@ def test_a_full_shuffle_beyond_ram_warns_once_and_keeps_its_order(tmp_path, monk
             list(quiet)
     assert len(caught) == 1 and 'shuffle="blocks"' in str(caught[0].message)
     assert caught[0].filename != shardload.__file__
+
+
+def test_opening_cold_shards_reads_little_of_them(tmp_path):
+    x = np.ones((8000, 1000), np.float32)
+    shardload.convert({"x": x}, tmp_path / "out", shard_size="4MB")
+    for path in (tmp_path / "out").iterdir():
+        with open(path) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+    assert len(shardload.open(tmp_path / "out")) == len(x)
+    assert 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before) < x.nbytes / 20

@@ -13,6 +13,8 @@ from contextlib import contextmanager
 import numpy as np
 
 _QUIET_READS = 16  # this many in a row without the disk, and asking stops
+_QUIET_SHARE = 1 / 16  # of a read's bytes may come from the disk: read-ahead always misses a few
+_FAULT_BYTES = 1 << 15  # what a wait counts for, since network file systems report no blocks
 _MOST_BYTES = 1 << 20  # per request: Linux cuts one down to the disk's largest transfer
 
 if sys.platform == "linux":
@@ -23,7 +25,7 @@ if sys.platform == "linux":
 
     def _disk_use() -> int:
         usage = resource.getrusage(resource.RUSAGE_THREAD)
-        return usage.ru_majflt + usage.ru_inblock
+        return usage.ru_majflt * _FAULT_BYTES + usage.ru_inblock * 512
 
     def _ask(address: int, length: int) -> None:
         _madvise(address, length, mmap.MADV_WILLNEED)
@@ -48,10 +50,10 @@ class Pager:
         return self._quiet < _QUIET_READS
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, size: int = 0) -> Iterator[None]:
         before = _disk_use()
         yield
-        self._quiet = self._quiet + 1 if _disk_use() == before else 0
+        self._quiet = self._quiet + 1 if _disk_use() - before <= size * _QUIET_SHARE else 0
 
 
 def ask_for(starts: np.ndarray, lengths: np.ndarray | int) -> None:

@@ -73,7 +73,7 @@ class SplitReader:
         """These rows in this order, in new arrays. `rows` is int64, and within the split."""
         dense = {f.name: allocate((len(rows), *f.shape), f.dtype) for f in fields if f.dense}
         ragged = {f.name: np.empty(len(rows), object) for f in fields if not f.dense}
-        with self._reads.watching():
+        with self._reads.watching(len(rows) * self.row_bytes(fields)):
             for maps, places, homes, within in self._located(rows):
                 if self._reads.cold:
                     _ask_for_rows(maps, fields, homes, within)
