@@ -99,15 +99,15 @@ def compare(workload, peers, device, seconds, rounds):
             runs[peer].append(run := bench.measure(peer, command, DEADLINE))
             assert not run.fault, f"{peer} {run.fault}"
     print(
-        f"  {'':26}{'workers':>7}{'samples/s':>38}{'first, ms':>22}"
-        f"{'private, MB':>20}{'shm, MB':>16}"
+        f"  {'':26}{'workers':>7}{'samples/s':>38}{'first, ms':>26}"
+        f"{'private, MB':>24}{'shm, MB':>20}"
     )
     for peer, results in runs.items():
         columns = (
             ("samples_per_second", 1, 38),
-            ("first_batch_seconds", 1e3, 22),
-            ("private_bytes", 1e-6, 20),
-            ("shm_bytes", 1e-6, 16),
+            ("first_batch_seconds", 1e3, 26),
+            ("private_bytes", 1e-6, 24),
+            ("shm_bytes", 1e-6, 20),
         )
         cells = [
             spread([getattr(r, name) * unit for r in results]).rjust(width)

@@ -11,7 +11,7 @@ from torch import nn
 
 from shardload._order.permutation import derive, uniform
 
-_TILE_VALUES = 1 << 21
+_TILE_VALUES = 1 << 19
 
 
 @dataclass(frozen=True)
