@@ -64,11 +64,13 @@ def tune(workload, peer, device, seconds):
 
 def measure(workload, peer, workers, device, seconds):
     importlib.import_module(PEERS[peer][1])
+    importlib.import_module("torchvision.io")  # every decoder's start-up is left out alike
     torch.ones(1).to(device)
     idle, passes = bench.private_bytes(os.getpid()), build(workload, peer, workers, device)
     started = time.perf_counter()
-    next(iter(passes))
+    next(batches := iter(passes))
     first = time.perf_counter() - started
+    del batches  # ending a pass waits for its workers, which is no part of the first batch
     samples_per_second(passes, seconds / 4, device)
     return samples_per_second(passes, seconds, device), first, idle, device
 

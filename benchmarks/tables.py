@@ -62,6 +62,8 @@ def compare(name, device, seconds):
     loaders = {**peers, "shardload, TensorDataset": ours(TensorDataset(x, y))}
     for shards in shard_counts:
         ds = as_shards(x, y, shards)
+        for _ in shardload.DataLoader(ds, 1000, device="cpu"):  # into RAM, where the tensors are
+            pass
         count = len(ds._view.reader.split.shards)
         loaders[f"shardload, {count} shards"] = ours(ds, cache="none")
     if device != "cpu":

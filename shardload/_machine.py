@@ -3,6 +3,7 @@
 import math
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 #: `cache="auto"` keeps a data set on a GPU if it takes at most this share of its memory.
@@ -37,15 +38,22 @@ def user_cache() -> Path:
 
 
 def _cgroup_values(name: str) -> list[list[str]]:
-    """The words of this file in the process's control group and each one above it (v1 and v2)."""
-    controller, values = name.partition(".")[0], []
+    """The words of each such file. Limits can change at any time, so they are read anew."""
+    values = []
+    for file in _cgroup_files(name):
+        with suppress(OSError):
+            values.append(file.read_text().split())
+    return [words for words in values if words]
+
+
+@cache
+def _cgroup_files(name: str) -> list[Path]:
+    """In the process's control group and each one above it (v1 and v2)."""
+    controller, files = name.partition(".")[0], []
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
-            if controllers and controller not in controllers.split(","):
-                continue
-            for level in (Path(group), *Path(group).parents):
-                with suppress(OSError):
-                    file = Path("/sys/fs/cgroup", controllers, *level.parts[1:], name)
-                    values.append(file.read_text().split())
-    return [words for words in values if words]
+            if not controllers or controller in controllers.split(","):
+                for level in (Path(group), *Path(group).parents):
+                    files.append(Path("/sys/fs/cgroup", controllers, *level.parts[1:], name))
+    return list(filter(os.path.exists, files))

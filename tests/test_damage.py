@@ -46,13 +46,17 @@ def test_pyarrow_reads_shards_by_itself(stored):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("when", ["before opening", "before mapping", "between epochs"])
+@pytest.mark.parametrize(
+    "when", ["before opening", "before mapping", "between epochs", "much later"]
+)
 def test_a_damaged_shard_is_named(stored, damage, when, monkeypatch):
     ds, _, folder, shards = stored
     if when == "before mapping":
         monkeypatch.setattr(reader, "MAP_AT_OPEN", 5)
         ds = shardload.open(folder)
-    elif when == "between epochs":
+    elif when != "before opening":
+        if when == "much later":
+            os.utime(folder, (1e9, 1e9))
         list(DataLoader(ds, 100))
     DAMAGE[damage](shards[7], shards[8])
     with pytest.raises(StorageError, match=shards[7].name):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from shardload._store.manifest import Manifest
 from shardload._text import parse_size, show_size
 
 LOCK = ".shardload-lock"
+_CLOCK_TICK = 2  # seconds, on the coarsest file systems
 TEMPORARY = ".shardload-tmp-"
 STATISTICS = ".shardload-stats-"
 
@@ -117,6 +119,14 @@ class LocalFolder:
 
     def delete(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)
+
+    def settled_stamp(self) -> tuple[int, int] | None:
+        """It changes as files come and go. None while a further change could get the same time."""
+        with suppress(OSError):
+            found = os.stat(self.path)
+            if time.time() - found.st_mtime > _CLOCK_TICK:
+                return found.st_ino, found.st_mtime_ns
+        return None
 
     def sync(self) -> None:
         with suppress(OSError):  # not every system can open or sync a folder

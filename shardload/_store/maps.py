@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from shardload._errors import StorageError
 from shardload._store.fields import Field
 from shardload._store.shard import REMEDY, MappedShard, Shard, checked_stamp
 
-_SEALS_PER_WRITE = 256  # 16 bytes each, and the smallest pipe holds 4,096
+_ARROW_END = "ARROW1"
+_PIECES_PER_WRITE = 256  # up to 16 bytes each, and the smallest pipe holds 4,096
 
 
 class Maps:
@@ -54,22 +56,14 @@ class Maps:
         checked_stamp(path, self.shards[number])
         raise StorageError(f"Shard {path} was overwritten while it was in use. {REMEDY}")
 
+    def ends_are_whole(self, numbers: Sequence[int]) -> bool:
+        """A file that has lost only a few bytes keeps its seal, but then ends in zeros."""
+        ends = [self.mapped[number].end for number in numbers]
+        return hasattr(os, "writev") and _read_by_kernel(ends) == _ARROW_END * len(ends)
+
     def _sealed(self, numbers: Sequence[int]) -> bool:
-        outlet, inlet = os.pipe()
-        try:
-            for start in range(0, len(numbers), _SEALS_PER_WRITE):
-                some = numbers[start : start + _SEALS_PER_WRITE]
-                count = os.writev(inlet, [self.mapped[number].seal for number in some])
-                if os.read(outlet, count).decode("latin-1") != "".join(
-                    [self.shards[number].id for number in some]
-                ):
-                    return False
-        except OSError:
-            return False
-        finally:
-            os.close(outlet)
-            os.close(inlet)
-        return True
+        seals = _read_by_kernel([self.mapped[number].seal for number in numbers])
+        return seals == "".join([self.shards[number].id for number in numbers])
 
     def _add(self, number: int, mapped: MappedShard) -> None:
         with self._lock:
@@ -79,3 +73,18 @@ class Maps:
                 if isinstance(column, np.ndarray):
                     self.addresses[name][number] = column.ctypes.data
             self.mapped[number] = mapped
+
+
+def _read_by_kernel(pieces: list[memoryview]) -> str:
+    """Less than all of them, if a page has been lost."""
+    outlet, inlet = os.pipe()
+    found = []
+    try:
+        with suppress(OSError):
+            for start in range(0, len(pieces), _PIECES_PER_WRITE):
+                count = os.writev(inlet, pieces[start : start + _PIECES_PER_WRITE])
+                found.append(os.read(outlet, count))
+    finally:
+        os.close(outlet)
+        os.close(inlet)
+    return b"".join(found).decode("latin-1")

@@ -57,6 +57,7 @@ class SplitReader:
         self.starts = offsets_of([shard.rows for shard in self.split.shards])
         self._bytes = self.split.bytes
         self._maps = self._new_maps()
+        self._checked_stamp: tuple[int, int] | None = None
         self._reads, self._reads_ahead = Pager(), Pager()
         self._cold_bytes = self._swept_shards = 0  # threads may miscount these, which is harmless
 
@@ -137,11 +138,18 @@ class SplitReader:
 
     def check_files(self) -> None:
         """Raise if a mapped shard's file was removed or replaced, other than by a conversion."""
+        assert isinstance(self.folder, LocalFolder)
+        maps, stamp = self._maps, self.folder.settled_stamp()
+        numbers = list(maps.mapped)[:MAP_AT_OPEN]
+        # Either changes the folder. Asking after each file would hold up every epoch's start.
+        if stamp and stamp == self._checked_stamp and maps.ends_are_whole(numbers):
+            return
         try:
-            self._maps.check_files(list(self._maps.mapped)[:MAP_AT_OPEN])
+            maps.check_files(numbers)
         except StorageError:
             if not self.superseded():
                 raise
+        self._checked_stamp = stamp
 
     def superseded(self) -> bool:
         with suppress(StorageError):

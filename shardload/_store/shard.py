@@ -69,6 +69,7 @@ class MappedShard:
         footer = whole.size - 10 - int.from_bytes(self.bytes[-10:-6].tobytes(), "little")
         seal = footer + self.bytes[footer:].tobytes().rfind(shard.id.encode())
         self.seal = self.bytes[seal : seal + len(shard.id)].data
+        self.end = self.bytes[-6:].data
 
 
 def _mapped(path: Path) -> pa.Buffer:
