@@ -1,4 +1,4 @@
-"""Rows of 11 KB that are not in the page cache, in 3 GB or in 1.2 times the machine's RAM.
+"""Rows of 11 KB that are not in the page cache, in 3 GB, 10 GB or 1.2 times the machine's RAM.
 
     python benchmarks/cold.py shuffle   # a full shuffle, against a plain np.memmap gather
     python benchmarks/cold.py blocks    # shuffle="blocks", against the disk's sequential speed
@@ -59,9 +59,9 @@ def full_shuffle(folder, rows, steps):
 
     def measure(make):
         evict(folder)
-        batches, started = make(), time.perf_counter()
-        for _ in zip(range(steps), batches, strict=False):
-            pass
+        batches, started = iter(make()), time.perf_counter()
+        for _ in range(steps):
+            next(batches)
         return steps * BATCH / (time.perf_counter() - started)
 
     figures = alternate({"np.memmap": lambda: measure(memmap), "shardload": lambda: measure(ours)})
@@ -113,8 +113,8 @@ if __name__ == "__main__":
         if options.which == "blocks":
             blocks(stored(large), large)
         else:
-            full_shuffle(stored(small), small, steps=10)
-            full_shuffle(stored(small), small, steps=small // BATCH)
+            for rows, steps in ((small, 10), (small, small // BATCH), (3 * small, 10)):
+                full_shuffle(stored(rows), rows, steps)
     finally:
         for folder in () if options.keep else DATA.glob("cold-*.shards"):
             shutil.rmtree(folder)
