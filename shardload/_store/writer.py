@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,8 @@ from shardload._store.statistics import MAX_STORED_COLUMNS, Stats
 
 #: The name ends in the shard's id, so a new conversion never changes an old one's bytes.
 SHARD_NAME = re.compile(r"\w+-\d{6,}-\d{5,}-[0-9a-f]{16}\.arrow", re.ASCII)
+#: A thread's next task takes over its last one's rows. The allocator would often hold on to both.
+_spare = threading.local()
 
 
 @dataclass
@@ -52,7 +55,7 @@ class ShardWriter:
         self.row_bytes = sum(field.item_bytes if field.dense else 8 for field in fields)
         capacity = max(1, shard_size // self.row_bytes)
         # Untouched pages cost nothing, and rows are copied once instead of joined later.
-        self.dense = {f.name: fresh((capacity, *f.shape), f.dtype) for f in fields if f.dense}
+        self.dense = _empty({f.name: ((capacity, *f.shape), f.dtype) for f in fields if f.dense})
         self.ragged: dict[str, list[Ragged]] = {f.name: [] for f in fields if not f.dense}
         self.rows = self.bytes = 0
 
@@ -80,6 +83,7 @@ class ShardWriter:
     def close(self) -> Written:
         if self.rows:
             self._flush()
+        _spare.arrays = self.dense
         return self.written
 
     def _flush(self) -> None:
@@ -109,6 +113,13 @@ def read_back(folder: Folder, shard: Shard, fields: Sequence[Field]) -> Batch:
     """A shard's rows, read into memory."""
     with folder.reading(shard.file) as file:
         return shard_file.decode(pa.py_buffer(file.read()), shard, fields, f"{folder}/{shard.file}")
+
+
+def _empty(layout: dict[str, tuple[tuple[int, ...], np.dtype]]) -> dict[str, np.ndarray]:
+    spare: dict[str, np.ndarray] = vars(_spare).pop("arrays", {})
+    if layout == {name: (array.shape, array.dtype) for name, array in spare.items()}:
+        return spare
+    return {name: fresh(*form) for name, form in layout.items()}
 
 
 def _checked_rows(batch: Batch, fields: Sequence[Field]) -> int:
