@@ -149,11 +149,28 @@ def test_a_cut_or_missing_batch_is_named(protocol, name, tmp_path):
     refused(folder, tmp_path, f"lacks '{name}'")
 
 
-def test_a_size_beyond_the_pickle_is_not_allocated(tmp_path, capfd):
+@pytest.mark.parametrize("start", [b"\x80\x05", b"", b"S'\\xff'\n"])
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        (pickle.BYTEARRAY8 + (2**60).to_bytes(8, "little"), "only 0 remain"),
+        (b"}" + pickle.LONG_BINPUT + (10**7).to_bytes(4, "little") + b".", "object 10,000,000"),
+        (b"}" + pickle.PUT + b"10000000\n.", "object 10,000,000"),
+    ],
+)
+def test_a_size_beyond_the_pickle_is_not_allocated(start, rest, message, tmp_path, capfd):
     folder = cifar100(tmp_path / "cifar")
-    (folder / "test").write_bytes(b"\x80\x05" + pickle.BYTEARRAY8 + (2**60).to_bytes(8, "little"))
-    refused(folder, tmp_path, "test is cut off or damaged .*only 0 remain")
+    (folder / "test").write_bytes(start + rest)
+    refused(folder, tmp_path, f"test is cut off or damaged .*{message}")
     assert not capfd.readouterr().err
+
+
+def test_python_2_text_pickles_may_hold_any_bytes(tmp_path):
+    folder = cifar100(tmp_path / "cifar")
+    meta = pickle.dumps(pickle.loads((folder / "meta").read_bytes()), 0)
+    (folder / "meta").write_bytes(meta.replace(b"Vfine 0\n", b"S'caf\\xe9'\n"))
+    ds = shardload.convert(folder, tmp_path / "out")
+    assert ds.fields["label"].classes[:2] == ["café", "fine 1"]
 
 
 @pytest.mark.parametrize("kept", [0.6, 0.9999])

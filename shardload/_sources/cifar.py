@@ -6,6 +6,7 @@ import pickle
 import pickletools
 import re
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -235,10 +236,7 @@ class _Forbidden(Exception):
 def _unpickle(tree: Tree, path: Path, keys: Sequence[str]) -> list[Any]:
     try:
         data = path.read_bytes()
-        if data.startswith(pickle.PROTO):
-            # The unpickler allocates whatever size is announced. This walk proves the sizes first.
-            for _ in pickletools.genops(data):
-                pass
+        _check_sizes(data)
         content = _Unpickler(io.BytesIO(data), encoding="bytes").load()
         entries = {_text(_value(key)): value for key, value in content.items()}
         if missing := [key for key in keys if key not in entries]:
@@ -254,6 +252,18 @@ def _unpickle(tree: Tree, path: Path, keys: Sequence[str]) -> list[Any]:
         *(MemoryError, OverflowError, RecursionError),
     ) as error:
         raise UsageError(f"{tree.show(path)} is cut off or damaged ({error}). {_AGAIN}") from None
+
+
+def _check_sizes(data: bytes) -> None:
+    """The unpickler allocates any announced length, and a table up to any object's number."""
+    stream = io.BytesIO(data)
+    while True:
+        # `genops` cannot decode Python 2's escaped bytes, but has passed them when it raises.
+        with suppress(UnicodeDecodeError):
+            for opcode, number, _ in pickletools.genops(stream):
+                if opcode.name.endswith("PUT") and isinstance(number, int) and number > len(data):
+                    raise ValueError(f"{len(data):,} bytes cannot hold an object {number:,}")
+            return
 
 
 def _value(item: Any) -> Any:
