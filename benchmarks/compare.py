@@ -23,6 +23,7 @@ from peers import PEERS
 from workloads import WORKLOADS, Coco
 
 from shardload._bench import comparison as bench
+from shardload._bench.memory import Peaks
 from shardload._doctor import child
 
 NO_NETWORK = {
@@ -66,13 +67,16 @@ def measure(workload, peer, workers, device, seconds):
     importlib.import_module(PEERS[peer][1])
     importlib.import_module("torchvision.io")  # every decoder's start-up is left out alike
     torch.ones(1).to(device)
-    idle, passes = bench.private_bytes(os.getpid()), build(workload, peer, workers, device)
+    peaks, passes = Peaks(), build(workload, peer, workers, device)
     started = time.perf_counter()
     next(batches := iter(passes))
     first = time.perf_counter() - started
     del batches  # ending a pass waits for its workers, which is no part of the first batch
-    samples_per_second(passes, seconds / 4, device)
-    return samples_per_second(passes, seconds, device), first, idle, device
+    with peaks.watching():
+        samples_per_second(passes, seconds / 2, device)
+    speed = samples_per_second(passes, seconds, device)
+    peaks.look()
+    return speed, first, peaks.private, peaks.shm, device
 
 
 def in_child(*call):

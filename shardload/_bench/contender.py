@@ -1,7 +1,6 @@
 """One contender of `shardload bench`."""
 
 import json
-import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 import shardload
-from shardload._bench.comparison import private_bytes
+from shardload._bench.memory import Peaks
 from shardload._doctor.child import announce_ready, announce_result
 from shardload._loading.ranks import find_devices
 from shardload._nested import map_tensors
@@ -22,7 +21,7 @@ def main(
     ds, (device,) = shardload.open(location, split), find_devices(wanted)
     ours, gpu = shardload.DataLoader, device.type == "cuda"
     torch.ones(1).to(device)  # CUDA's start-up is neither loader's
-    idle = private_bytes(os.getpid())
+    peaks = Peaks()
     announce_ready(120 + 3 * seconds)
     started = time.perf_counter()
     if workers is None:
@@ -43,8 +42,11 @@ def main(
         )
     next(batches)
     first = time.perf_counter() - started
-    _speed(batches, seconds / 2, gpu)  # lets caches fill and workers get going
-    announce_result([_speed(batches, seconds, gpu), first, idle, str(device)])
+    with peaks.watching():
+        _speed(batches, seconds / 2, gpu)  # this also lets caches fill and workers get going
+    speed = _speed(batches, seconds, gpu)
+    peaks.look()
+    announce_result([speed, first, peaks.private, peaks.shm, str(device)])
 
 
 def _endless(loader: Iterable[Any]) -> Iterator[Any]:

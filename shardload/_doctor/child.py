@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,10 +30,8 @@ def module(name: str, *arguments: object) -> list[str]:
     return [sys.executable, "-m", f"shardload.{name}", *map(str, arguments)]
 
 
-def run(
-    command: Sequence[str], deadline: float, watch: Callable[[int], None] = lambda pid: None
-) -> Ended:
-    """The child has `deadline` seconds from when it prints READY. `watch` is called meanwhile."""
+def run(command: Sequence[str], deadline: float) -> Ended:
+    """The child has `deadline` seconds from when it prints READY."""
     with tempfile.TemporaryDirectory(prefix="shardload-") as folder:
         log = Path(folder, "log")
         with log.open("wb") as output:
@@ -49,7 +47,6 @@ def run(
             while child.poll() is None and time.monotonic() - since < allowed:
                 if not ready and (ready := READY in log.read_text(errors="replace")):
                     allowed, since = deadline, time.monotonic()
-                watch(child.pid)
                 pause(0.05)
             status = child.poll()
         finally:
