@@ -3,11 +3,19 @@
 import ctypes
 import math
 import platform
+import weakref
 
 import numpy as np
 import pyarrow as pa
 
-_POOLED_FROM_BYTES = 1 << 17
+_FROM_ARROW_BYTES = 1 << 17
+_BLOCK_BYTES = range(1 << 22, 1 << 26)
+_IDLE_BLOCKS = 6
+_MOST_WASTE = 4  # a block serves sizes down to this fraction of its own
+_ALIGNMENT = 64  # as torch aligns its tensors
+
+#: The oldest first. Threads and finalisers share it, so each change is one operation.
+_idle: dict[int, np.ndarray] = {}
 
 
 def fresh(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -17,13 +25,50 @@ def fresh(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     them in again for the next batch costs more than filling them does.
     """
     size = math.prod(shape) * dtype.itemsize
-    if size < _POOLED_FROM_BYTES:
+    if size < _FROM_ARROW_BYTES:
         return np.empty(shape, dtype)
     return np.frombuffer(pa.allocate_buffer(size), dtype).reshape(shape)
 
 
+def for_batches(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Like `fresh`. A large block is used again once nothing refers to it any more.
+
+    Arrow's allocator holds twice as much for the same work, and still faults a part in anew.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size not in _BLOCK_BYTES:
+        return fresh(shape, dtype)
+    block = _block_for(size)
+    owner = _Owner(block[:size])
+    weakref.finalize(owner, _keep, block).atexit = False
+    return np.asarray(owner).view(dtype).reshape(shape)
+
+
+class _Owner:
+    """Every view and tensor of an array keeps this alive. NumPy may skip an array in between."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.__array_interface__ = array, array.__array_interface__
+
+
+def _keep(block: np.ndarray) -> None:
+    _idle[id(block)] = block
+    for key in list(_idle)[:-_IDLE_BLOCKS]:
+        _idle.pop(key, None)
+
+
+def _block_for(size: int) -> np.ndarray:
+    latest_first = reversed(_idle.copy().items())
+    for key, block in sorted(latest_first, key=lambda item: len(item[1])):
+        if size <= len(block) <= _MOST_WASTE * size and _idle.pop(key, None) is not None:
+            return block
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    return block[-block.ctypes.data % _ALIGNMENT :][:size]
+
+
 def give_back() -> None:
     """Return freed memory that the allocators are holding on to."""
+    _idle.clear()
     pa.default_memory_pool().release_unused()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -105,7 +105,7 @@ class Dataset(torch.utils.data.Dataset[tuple[Any, ...]]):
 
     def _read(self, indices: np.ndarray, transfer: Transfer) -> list[Values]:
         rows = self._view.rows_of(indices)
-        batch = self._view.reader.read(self._samples.fields, rows, transfer.allocate, _take)
+        batch = self._view.reader.read(self._samples.fields, rows, transfer.allocate, transfer.take)
         return self._samples.assemble(batch, transfer)
 
 
@@ -152,9 +152,3 @@ def _counts(shares: Sequence[float], length: int) -> list[int]:
         f"random_split got {list(shares)}; expected fractions that add up to 1, or counts that"
         f" add up to {length:,}."
     )
-
-
-def _take(table: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
-    """A `Take` that copies once. NumPy's would copy all of a table that is not contiguous."""
-    source, target = torch.from_numpy(table), torch.from_numpy(out)
-    torch.index_select(source, 0, torch.from_numpy(index), out=target)

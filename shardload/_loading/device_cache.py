@@ -9,6 +9,7 @@ import torch
 
 from shardload._errors import UsageError
 from shardload._loading.dataset import Dataset
+from shardload._loading.dense import read_dense
 from shardload._loading.runs import Runs, ScheduledRuns
 from shardload._loading.samples import Values
 from shardload._loading.transfer import Transfer, keep_for_current_stream, side_stream
@@ -71,7 +72,7 @@ class DeviceCache:
     def _fill(self, rows: range) -> None:
         transfer = Transfer(self.device)
         with transfer.on_side_stream():
-            parts = self.dataset._read(np.arange(rows.start, rows.stop), transfer)
+            parts = read_dense(self.dataset, np.arange(rows.start, rows.stop), transfer)
             for column, part in zip(self.columns, parts, strict=True):
                 column[rows.start : rows.stop] = torch.as_tensor(part)
 

@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 from threadpoolctl import ThreadpoolController
 
+from shardload._loading.crew import Crew
 from shardload._stopping import stop_with
 
 T = TypeVar("T")
@@ -19,8 +20,7 @@ _NAME = "shardload-load"
 
 def prefetched(
     next_job: Callable[[], Callable[[], T] | None],
-    threads: int,
-    depth: int,
+    crew: Crew,
     chores: Sequence[Callable[[], None]] = (),
     first: int = 1,
 ) -> Generator[T, None, None]:
@@ -30,7 +30,7 @@ def prefetched(
     thread is raised here, and closing the generator ends them all.
     """
     stop = threading.Event()
-    pool = ThreadPoolExecutor(threads, _NAME, _set_up_thread, (stop, _openmp()))
+    pool = ThreadPoolExecutor(crew.threads, _NAME, _set_up_thread, (stop, _openmp(), crew.team))
     pending: deque[Future[T]] = deque()
 
     def submit_up_to(count: int) -> None:
@@ -45,7 +45,7 @@ def prefetched(
             result = pending.popleft().result()
             if background.failures:
                 raise background.failures[0]
-            submit_up_to(depth)
+            submit_up_to(crew.depth)
             yield result
             del result
     finally:
@@ -57,9 +57,9 @@ def prefetched(
             background.end()
 
 
-def finish(jobs: Iterable[Callable[[], None]], threads: int) -> None:
+def finish(jobs: Iterable[Callable[[], None]], crew: Crew) -> None:
     waiting = iter(jobs)
-    deque(prefetched(lambda: next(waiting, None), threads, threads, first=threads), maxlen=0)
+    deque(prefetched(lambda: next(waiting, None), crew, first=crew.threads), maxlen=0)
 
 
 class _Chores:
@@ -97,9 +97,9 @@ def _openmp() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="openmp")
 
 
-def _set_up_thread(stop: threading.Event, openmp: ThreadpoolController) -> None:
+def _set_up_thread(stop: threading.Event, openmp: ThreadpoolController, team: int = 1) -> None:
     stop_with(stop)
     # Each thread's torch calls would otherwise start a team as large as the machine. OpenMP keeps
     # this setting per thread, where `torch.set_num_threads` would reach the user's threads too.
     torch.get_num_threads()  # torch sets its default on a thread's first call, so that comes first
-    openmp.limit(limits=1)
+    openmp.limit(limits=team)

@@ -1,4 +1,4 @@
-"""Which rank this is, and what it has: its device and its share of the cores.
+"""Which rank this is, which device it has, and how many ranks share its machine.
 
 Everything is asked late, because loaders are often built before the process group.
 """
@@ -11,9 +11,6 @@ import torch
 import torch.distributed as dist
 
 from shardload._errors import UsageError, warn
-from shardload._machine import usable_cores
-
-_MAX_THREADS = 12  # more only fight over the memory bus and the GIL
 
 
 @dataclass(frozen=True)
@@ -60,11 +57,6 @@ def local_ranks() -> int:
     stated = _number("LOCAL_WORLD_SIZE") or _number("SLURM_NTASKS_PER_NODE")
     gpus = torch.cuda.device_count()
     return min(world().size, stated or (gpus if gpus > 1 else world().size))
-
-
-def thread_count(num_workers: int, spare: int = 0) -> int:
-    share = max(1, usable_cores() // local_ranks() - spare)
-    return min(num_workers, max(2, share)) if num_workers else min(share, _MAX_THREADS)
 
 
 def find_devices(device: Any) -> list[torch.device]:

@@ -12,10 +12,12 @@ import xxhash
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from shardload._loading.dataset import Dataset, as_indices
+from shardload._loading.dense import read_dense
 from shardload._loading.device_cache import DeviceCache
 from shardload._loading.samples import Values
 from shardload._loading.transfer import Transfer
 from shardload._order.permutation import derive
+from shardload.transforms._base import Tilewise
 
 
 class Rows(Protocol):
@@ -84,6 +86,7 @@ class ShardRows:
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
         self.caches: dict[torch.device, DeviceCache] = {}
+        self.tilewise: Tilewise | None = None  # see `read_dense`
         samples = dataset._samples
         self.form: list[Any] = [
             (field.type, field.shape) if field.dense else field.kind for field in samples.fields
@@ -93,6 +96,8 @@ class ShardRows:
         cache = self.caches.get(transfer.device)
         if cache and cache.ready and len(self.dataset):
             return cache.read(indices, transfer)
+        if self.dataset._samples.plain:
+            return read_dense(self.dataset, indices, transfer, self.tilewise)
         return self.dataset._read(indices, transfer)
 
     def ask_ahead(self, indices: np.ndarray) -> None:
@@ -125,10 +130,8 @@ class TensorRows:
         index, shape = torch.from_numpy(indices), (len(indices), *tensor.shape[1:])
         if not tensor.is_cpu or not math.prod(shape):
             return tensor[index.to(tensor.device)].to(transfer.device)
-        buffer = transfer.allocate((math.prod(shape) * tensor.itemsize,), np.dtype(np.uint8))
-        out = torch.from_numpy(buffer).view(tensor.dtype).view(shape)
-        torch.index_select(tensor, 0, index, out=out)
-        return transfer.send(buffer).view(tensor.dtype).view(shape)
+        transfer.take(tensor, index, out := transfer.empty(shape, tensor.dtype))
+        return out.to(transfer.device)
 
 
 class SubsetRows:

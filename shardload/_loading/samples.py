@@ -75,10 +75,14 @@ class Samples:
         return _values(field, column, transfer)
 
 
-def as_tensor(field: Field, array: np.ndarray, transfer: Transfer) -> torch.Tensor:
+def tensor_type(field: Field) -> torch.dtype:
     """Dates become microseconds since 1970."""
+    return torch.int64 if field.dtype.kind == "M" else getattr(torch, field.type)
+
+
+def as_tensor(field: Field, array: np.ndarray, transfer: Transfer) -> torch.Tensor:
     tensor = transfer.send(array.view(np.int64) if array.dtype.kind == "M" else array)
-    return tensor.view(torch.bfloat16) if field.type == "bfloat16" else tensor
+    return tensor.view(tensor_type(field)) if field.type == "bfloat16" else tensor
 
 
 def _values(field: Field, column: Column, transfer: Transfer) -> Values:

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardload._loading.crew import LARGE_RUN_SHARE, Crew, crew_for
 from shardload._loading.device_cache import make_caches, shuffled_on
 from shardload._loading.prefetch import finish, prefetched
-from shardload._loading.ranks import local_ranks, thread_count
 from shardload._loading.rows import Rows, ShardRows, TensorRows
 from shardload._loading.runs import Runs
-from shardload._loading.samples import Values, cut
+from shardload._loading.samples import Values, cut, tensor_type
 from shardload._loading.transfer import (
+    CPU,
     Transfer,
     current_streams,
     keep_for_current_stream,
@@ -27,13 +28,6 @@ from shardload._order.schedule import Run
 from shardload.transforms._base import Draws
 from shardload.transforms._pipeline import Pipeline
 
-_CPU_RUN_BYTES = 1 << 23
-_CPU_BYTES = 120_000_000  # for all runs under way on the machine, if ranks have several threads
-_GPU_RUN_BYTES = 1 << 25  # twice that from `_MANY_THREADS` on, which would queue for the GIL
-_MANY_THREADS = 8
-_STREAMED_SHARE = 1 / 48  # of the GPU's memory, for all runs under way
-_LARGE_RUN_SHARE = 1 / 256  # for one run that is gathered or decoded on the GPU
-_JPEG_THREADS = 3  # there is one decoder, and more threads only fight over the GIL
 _MAX_STEPS = 2048  # in a run, whose batches are all cut at once
 _INDEX_BYTES = 512  # the least that a row counts for, as finding it takes memory too
 
@@ -78,6 +72,12 @@ class ThreadedReader:
             (torch.cuda.get_device_properties(gpu).total_memory for gpu in self.gpus), default=0
         )
         self.finished_a_pass = False
+        self.steps_done = 0  # of the pipeline, while the rows are read
+        rows, on_cpu = self.rows, set(self.devices) == {CPU}
+        if on_cpu and isinstance(rows, ShardRows) and rows.dataset._samples.plain:
+            first = rows.dataset._samples.fields[0]
+            like = torch.empty((1, *first.shape), dtype=tensor_type(first), device=CPU)
+            rows.tilewise, self.steps_done = self.pipeline.tilewise(like)
 
     def steps(self, runs: Runs, key: int, num_workers: int) -> Generator[Step, None, None]:
         if self._all_cached():
@@ -85,17 +85,15 @@ class ThreadedReader:
             return
         for reader in self.readers:
             reader.check_files()
-        threads = self._threads(num_workers)
         fetches = [chore for reader in self.readers for chore in reader.chores()]
-        fills = [
-            cache.fill for cache in self.caches for _ in range(min(threads, cache.pieces_left))
-        ]
+        crew = crew_for(num_workers, self.gpu_memory, self.photos, bool(fetches), self.gpu_decodes)
+        fills = [c.fill for c in self.caches for _ in range(min(crew.threads, c.pieces_left))]
         if fills and self.finished_a_pass and not fetches:  # passes too short to fill it beside
-            finish(fills, threads)
+            finish(fills, crew)
         if self._all_cached():
             yield from self._from_cache(runs, key)
         else:
-            yield from self._streamed(runs, key, threads, fetches + fills)
+            yield from self._streamed(runs, key, crew, fetches + fills)
         self.finished_a_pass = True
 
     def _all_cached(self) -> bool:
@@ -103,7 +101,7 @@ class ThreadedReader:
 
     def _from_cache(self, runs: Runs, key: int) -> Iterator[Step]:
         """A run is a few kernels on the caller's stream. Threads would only add their hand-offs."""
-        size = self.gpu_memory * _LARGE_RUN_SHARE
+        size = self.gpu_memory * LARGE_RUN_SHARE
         if isinstance(self.rows, ShardRows) and len(self.devices) == 1:
             runs = shuffled_on(self.devices[0], runs, size)
         while find_run := runs.next(self._steps_in(size)):
@@ -113,16 +111,17 @@ class ThreadedReader:
             yield from self._handed_over(ready, made_on)
 
     def _streamed(
-        self, runs: Runs, key: int, threads: int, chores: list[Callable[[], None]]
+        self, runs: Runs, key: int, crew: Crew, chores: list[Callable[[], None]]
     ) -> Iterator[Step]:
         for device in {tensor.device for tensor in self.tensors if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # the side stream will read them
-        depth, steps = threads + 1 + threads // 4, 0
-        size = self._run_bytes(threads, depth)
+        steps = 0
 
         def next_job() -> Callable[[], _Ready] | None:
             nonlocal steps  # starts at one and grows, so that the first batch comes at once
-            steps = min(self._steps_in(size), 4 * steps or 1, runs.fair_share(threads))
+            steps = min(
+                self._steps_in(crew.run_bytes), 4 * steps or 1, runs.fair_share(crew.threads)
+            )
             find_run = runs.next(steps)
             return partial(job, find_run) if find_run else None
 
@@ -132,24 +131,9 @@ class ThreadedReader:
                 self.rows.ask_ahead(runs.ahead(run.positions))
             return self._prepare(run, key, aside=True)
 
-        first = threads if self.step_bytes else 1
-        with closing(prefetched(next_job, threads, depth, chores, first)) as results:
+        with closing(prefetched(next_job, crew, chores)) as results:
             for ready in results:
                 yield from self._handed_over(ready, [])
-
-    def _threads(self, num_workers: int) -> int:
-        if self.gpu_decodes:
-            return min(thread_count(num_workers), _JPEG_THREADS)
-        # A loop that feeds a GPU needs a core to launch its kernels.
-        return thread_count(num_workers, spare=int(bool(self.gpus) and not self.photos))
-
-    def _run_bytes(self, threads: int, depth: int) -> float:
-        if not self.gpus:
-            return max(_CPU_RUN_BYTES, _CPU_BYTES / local_ranks() / depth if threads > 1 else 0)
-        if self.gpu_decodes:
-            return max(_GPU_RUN_BYTES, self.gpu_memory * _LARGE_RUN_SHARE)
-        most = _GPU_RUN_BYTES * (2 if threads >= _MANY_THREADS else 1)
-        return min(most, self.gpu_memory * _STREAMED_SHARE / depth)
 
     def _steps_in(self, size: float) -> int:
         return max(1, min(int(size // self.step_bytes), _MAX_STEPS)) if self.step_bytes else 1
@@ -169,7 +153,7 @@ class ThreadedReader:
                 columns = self.rows.read(indices, transfer)
                 stored = _bytes(columns)
                 if self.pipeline.steps:
-                    columns = self.pipeline.ahead(columns, Draws(key, positions))
+                    columns = self.pipeline.ahead(columns, Draws(key, positions), self.steps_done)
             everything.append(columns)
             size += max(stored, _bytes(columns), _INDEX_BYTES * len(indices))
             sizes, start = run.sizes[:, number].tolist(), 0

@@ -2,17 +2,20 @@
 
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
-from shardload._memory import fresh
+from shardload._memory import for_batches
 from shardload._nested import map_tensors, tensors_in
 
+Array: TypeAlias = np.ndarray | torch.Tensor
 CPU = torch.device("cpu")
+_STAGE_BYTES = 1 << 24
 _side_streams: dict[torch.device, torch.cuda.Stream] = {}
 _side_streams_lock = threading.Lock()
 
@@ -31,11 +34,29 @@ class Transfer:
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         if not self._pin or not math.prod(shape):
-            return fresh(shape, dtype)
+            return for_batches(shape, dtype)
         size = math.prod(shape) * dtype.itemsize
         pinned = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=True)
         self._in_flight.append(pinned)
         return pinned.numpy().view(dtype).reshape(shape)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """A tensor for `take` to fill: on the device if that is a GPU, else on the host."""
+        on_gpu, size = self.device.type == "cuda", math.prod(shape) * dtype.itemsize
+        if on_gpu or not size:
+            return torch.empty(shape, dtype=dtype, device=self.device if on_gpu else CPU)
+        return torch.from_numpy(self.allocate((size,), np.dtype(np.uint8))).view(dtype).view(shape)
+
+    def take(self, table: Array, index: Array, out: Array) -> None:
+        """`out[:] = table[index]`, where `out` is on the host or from `empty`.
+
+        NumPy's `take` would first copy all of a table that is not contiguous.
+        """
+        table, index, out = map(_tensor, (table, index, out))
+        if not out.is_cuda:
+            torch.index_select(table, 0, index, out=out)
+        elif out.numel():
+            _take_to_gpu(table, index, out)
 
     def send(self, array: np.ndarray) -> torch.Tensor:
         """The array as a tensor on the device. On the CPU the two share memory."""
@@ -63,6 +84,29 @@ class Transfer:
 
     def _holds(self, array: np.ndarray) -> bool:
         return any(0 <= array.ctypes.data - t.data_ptr() < t.numel() for t in self._in_flight)
+
+
+def _tensor(array: Array) -> torch.Tensor:
+    return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+
+
+def _take_to_gpu(table: torch.Tensor, index: torch.Tensor, out: torch.Tensor) -> None:
+    """Through two pinned buffers, of which one is filled while the other is copied."""
+    rows = min(len(out), max(1, _STAGE_BYTES * len(out) // out.nbytes))
+    stages: deque[tuple[torch.Tensor, torch.cuda.Event]] = deque()
+    for some, target in zip(index.split(rows), out.split(rows), strict=True):
+        if len(stages) < 2:
+            pinned = torch.empty(
+                (rows, *out.shape[1:]), dtype=out.dtype, device=CPU, pin_memory=True
+            )
+            copied = torch.cuda.Event(blocking=True)
+        else:
+            pinned, copied = stages.popleft()
+            copied.synchronize()
+        pinned = pinned if len(some) == rows else pinned[: len(some)]
+        target.copy_(torch.index_select(table, 0, some, out=pinned), non_blocking=True)
+        copied.record(torch.cuda.current_stream(out.device))
+        stages.append((pinned, copied))
 
 
 def side_stream(device: torch.device) -> torch.cuda.Stream:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,30 +11,49 @@ from shardload._store.fields import Field, Ragged, offsets_of
 from shardload._store.maps import Maps
 from shardload._store.shard import REMEDY
 
-#: `take(table, index, out)` does `out[:] = table[index]` on 2-D uint8 arrays.
-Take: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
+#: `take(table, index, out)` does `out[:] = table[index]` from a 2-D uint8 table. `out` is anything
+#: with a row for each index that this `take` can fill.
+Take: TypeAlias = Callable[[np.ndarray, np.ndarray, Any], None]
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+
+
+class Located(NamedTuple):
+    """Some or all of the rows that are being read."""
+
+    maps: Maps
+    places: slice | np.ndarray  # among those rows
+    homes: np.ndarray  # the shard of each
+    within: np.ndarray  # and its row there
 
 
 def numpy_take(table: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
     out[:] = table[index]
 
 
-def row_addresses(maps: Maps, field: Field, homes: np.ndarray, within: np.ndarray) -> np.ndarray:
-    return maps.addresses[field.name][homes] + within * field.item_bytes
+def row_addresses(rows: Located, field: Field) -> np.ndarray:
+    return rows.maps.addresses[field.name][rows.homes] + rows.within * field.item_bytes
 
 
-def copy_rows(maps: Maps, addresses: np.ndarray, out: np.ndarray, take: Take) -> None:
+def copy_rows(rows: Located, field: Field, out: Any, take: Take) -> None:
+    part = out[rows.places]  # a view if that is all of them, else a copy
+    _copy_by_address(rows.maps, row_addresses(rows, field), field.item_bytes, part, take)
+    if not isinstance(rows.places, slice):
+        out[rows.places] = part
+
+
+def _copy_by_address(
+    maps: Maps, addresses: np.ndarray, row_bytes: int, out: Any, take: Take
+) -> None:
     """Copy rows from any number of shards, in order, with one call.
 
     The maps all lie in one address space, so we view that as a table in which a row starts at
     every byte, and index it by address. Only rows inside the maps are ever touched.
     """
-    lowest, row_bytes = int(addresses.min()), out.shape[1]
+    lowest = int(addresses.min())
     span = int(addresses.max()) - lowest + 1
     if span * row_bytes >= 1 << 62:  # more elements than an array can count
         for half in (slice(len(out) // 2), slice(len(out) // 2, None)):
-            copy_rows(maps, addresses[half], out[half], take)
+            _copy_by_address(maps, addresses[half], row_bytes, out[half], take)
         return
     memory = {
         "version": 3,
@@ -48,9 +67,9 @@ def copy_rows(maps: Maps, addresses: np.ndarray, out: np.ndarray, take: Take) ->
     )
 
 
-def row_views(maps: Maps, field: Field, homes: np.ndarray, within: np.ndarray) -> list[np.ndarray]:
-    slices = []
-    for home, row in zip(homes.tolist(), within.tolist(), strict=True):
+def row_views(rows: Located, field: Field) -> list[np.ndarray]:
+    maps, slices = rows.maps, []
+    for home, row in zip(rows.homes.tolist(), rows.within.tolist(), strict=True):
         column = maps.mapped[home].columns[field.name]
         assert isinstance(column, Ragged)
         start, stop = column.offsets[row : row + 2].tolist()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from shardload._errors import StorageError
 from shardload._machine import usable_memory
 from shardload._store.copying import (
     Allocate,
+    Located,
     Take,
     copy_rows,
     joined,
@@ -75,24 +77,27 @@ class SplitReader:
         dense = {f.name: allocate((len(rows), *f.shape), f.dtype) for f in fields if f.dense}
         ragged = {f.name: np.empty(len(rows), object) for f in fields if not f.dense}
         with self._reads.watching(len(rows) * self.row_bytes(fields)):
-            for maps, places, homes, within in self._located(rows):
-                if self._reads.cold:
-                    _ask_for_rows(maps, fields, homes, within)
-                    self._sweep(maps, len(homes) * self.row_bytes(fields))
+            for some in self._fetched(fields, rows):
                 for field in fields:
-                    if not field.dense:
-                        views = row_views(maps, field, homes, within)
-                        ragged[field.name][places] = np.fromiter(views, object, len(views))
-                        continue
-                    out = as_bytes(dense[field.name]).reshape(len(rows), field.item_bytes)
-                    part = out[places]  # a view if that is all of them, else a copy
-                    copy_rows(maps, row_addresses(maps, field, homes, within), part, take)
-                    if not isinstance(places, slice):
-                        out[places] = part
+                    if field.dense:
+                        out = as_bytes(dense[field.name]).reshape(len(rows), field.item_bytes)
+                        copy_rows(some, field, out, take)
+                    else:
+                        views = row_views(some, field)
+                        ragged[field.name][some.places] = np.fromiter(views, object, len(views))
             return {
                 f.name: dense[f.name] if f.dense else joined(list(ragged[f.name]), f, allocate)
                 for f in fields
             }
+
+    def read_into(
+        self, outs: Sequence[Any], fields: Sequence[Field], rows: np.ndarray, takes: Sequence[Take]
+    ) -> None:
+        """Dense fields, each with its own `Take` into its own `out`, which may be on a GPU."""
+        with self._reads.watching(len(rows) * self.row_bytes(fields)):
+            for some in self._fetched(fields, rows):
+                for field, out, take in zip(fields, outs, takes, strict=True):
+                    copy_rows(some, field, out, take)
 
     @property
     def room(self) -> int:
@@ -107,8 +112,8 @@ class SplitReader:
     def ask_ahead(self, fields: Sequence[Field], rows: np.ndarray) -> None:
         """Start bringing in rows that will be read soon."""
         with self._reads_ahead.watching():
-            for maps, _, homes, within in self._located(rows):
-                _ask_for_rows(maps, fields, homes, within)
+            for some in self._located(rows):
+                _ask_for_rows(some, fields)
 
     def chores(self) -> list[Callable[[], None]]:
         """What should run beside a pass, each in a thread, until it is stopped."""
@@ -171,14 +176,18 @@ class SplitReader:
         path, fields = self.folder.path, self.schema.fields
         return Maps(self.split.shards, fields, lambda s: MappedShard(path / s.file, s, fields))
 
-    def _located(
-        self, rows: np.ndarray
-    ) -> Iterator[tuple[Maps, slice | np.ndarray, np.ndarray, np.ndarray]]:
-        """Groups of the rows: their maps, places in `rows`, shards, and rows within those."""
+    def _fetched(self, fields: Sequence[Field], rows: np.ndarray) -> Iterator[Located]:
+        for some in self._located(rows):
+            if self._reads.cold:
+                _ask_for_rows(some, fields)
+                self._sweep(some.maps, len(some.homes) * self.row_bytes(fields))
+            yield some
+
+    def _located(self, rows: np.ndarray) -> Iterator[Located]:
         homes = self.homes(rows)
         within = rows - self.starts[homes]
         for maps, places in self._mapped_groups(homes):
-            yield maps, places, homes[places], within[places]
+            yield Located(maps, places, homes[places], within[places])
 
     def _mapped_groups(self, homes: np.ndarray) -> Iterator[tuple[Maps, slice | np.ndarray]]:
         """Checked maps, each with the places in `homes` that it serves."""
@@ -213,12 +222,10 @@ def distinct(numbers: np.ndarray, bound: int) -> list[int]:
     return np.flatnonzero(seen).tolist()
 
 
-def _ask_for_rows(
-    maps: Maps, fields: Sequence[Field], homes: np.ndarray, within: np.ndarray
-) -> None:
+def _ask_for_rows(rows: Located, fields: Sequence[Field]) -> None:
     for field in fields:
         if field.dense:
-            ask_for(row_addresses(maps, field, homes, within), field.item_bytes)
-        elif views := [view for view in row_views(maps, field, homes, within) if view.size]:
+            ask_for(row_addresses(rows, field), field.item_bytes)
+        elif views := [view for view in row_views(rows, field) if view.size]:
             starts, lengths = np.array([(view.ctypes.data, view.nbytes) for view in views]).T
             ask_for(starts, lengths)

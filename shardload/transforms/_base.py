@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 from shardload._order.permutation import derive, uniform
 
-_TILE_VALUES = 1 << 19
+_TILE_VALUES = 1 << 19  # for each thread that works on it
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,14 @@ class Draws:
         return uniform(self.positions, derive(self.key, *purpose))
 
 
+class Tilewise(NamedTuple):
+    """A transform that keeps the shape, for a few samples at a time."""
+
+    dtype: torch.dtype  # of the result
+    #: Takes the samples and the tensor to fill. If they are of one type, they may be one tensor.
+    apply: Callable[[torch.Tensor, torch.Tensor], None]
+
+
 class Transform(nn.Module):
     def on_batch(self, batch: Any, draws: Draws) -> Any:
         """Transform each sample on its own. Runs in several threads at once, and may overwrite
@@ -41,4 +50,4 @@ def tiles(batch: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """On the CPU, pieces that stay in the processor's cache through several passes."""
     if not batch.is_cpu or not batch.numel():
         return (batch,)
-    return batch.split(max(1, _TILE_VALUES * len(batch) // batch.numel()))
+    return batch.split(max(1, _TILE_VALUES * torch.get_num_threads() * len(batch) // batch.numel()))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardload._errors import UsageError, warn
-from shardload.transforms._base import Draws, Transform
+from shardload.transforms._base import Draws, Tilewise, Transform
 from shardload.transforms._images import ImageTransform, Targets
 from shardload.transforms._looped import Looped, check_for_pairs, expects_pil
 from shardload.transforms._standardize import Standardize
@@ -44,9 +44,19 @@ class Pipeline:
     def has_rest(self) -> bool:
         return self._batched < len(self.steps)
 
-    def ahead(self, columns: list[Any], draws: Draws) -> list[Any]:
+    def tilewise(self, like: torch.Tensor) -> tuple[Tilewise | None, int]:
+        """What can be done to such samples while they are read, and how many steps that is."""
+        start = int(bool(self.steps) and type(self.steps[0]) is _FloatForNormalize)
+        step, found = self.steps[start] if self.steps else None, None
+        if type(step) is Standardize:
+            found = step.tilewise(like, self.may_have_nan)
+        elif type(step) is Normalize:
+            found = step.tilewise(like)
+        return found, start + 1 if found else 0
+
+    def ahead(self, columns: list[Any], draws: Draws, done: int = 0) -> list[Any]:
         """The leading steps that are ours. Runs in the loader's threads, on whole runs."""
-        return self._apply(range(self._batched), columns, draws)
+        return self._apply(range(done, self._batched), columns, draws)
 
     def rest(self, columns: list[Any], draws: Draws) -> list[Any]:
         """The other steps, which may not be thread-safe. Runs on one batch as it is handed over."""

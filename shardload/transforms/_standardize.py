@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Subset
 
 from shardload._errors import UsageError
-from shardload.transforms._base import Draws, Transform, tiles
+from shardload.transforms._base import Draws, Tilewise, Transform, tiles
 
 
 class Standardize(Transform):
@@ -53,14 +53,22 @@ class Standardize(Transform):
     def on_batch(self, batch: Any, draws: Draws, may_have_nan: bool = True) -> Any:
         if not isinstance(batch, torch.Tensor):
             return [self(sample) for sample in batch]
-        center, scale = self._fitted_to(batch)
-        if batch.dtype != center.dtype:
+        if not (tilewise := self.tilewise(batch, may_have_nan)):
             return self(batch)
         for tile in tiles(batch):
-            tile.sub_(center).div_(scale)
-            if may_have_nan:
-                tile.nan_to_num_(0.0, math.inf, -math.inf)
+            tilewise.apply(tile, tile)
         return batch
+
+    def tilewise(self, like: torch.Tensor, may_have_nan: bool) -> Tilewise | None:
+        """For batches like that one, if they have the type of the statistics."""
+        center, scale = self._fitted_to(like)
+
+        def apply(source: torch.Tensor, out: torch.Tensor) -> None:
+            torch.sub(source, center, out=out).div_(scale)
+            if may_have_nan:
+                out.nan_to_num_(0.0, math.inf, -math.inf)
+
+        return Tilewise(like.dtype, apply) if like.dtype == center.dtype else None
 
     def _fitted_to(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         shape = self.center.shape

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 
 from shardload._errors import UsageError
-from shardload._memory import fresh
-from shardload.transforms._base import Draws, tiles
+from shardload._memory import for_batches
+from shardload.transforms._base import Draws, Tilewise, tiles
 from shardload.transforms._images import ImageTransform, Targets, beside, sizes_of
 
+_SMALL_PICTURE = 64 * 64
 BYTE_UNITS = (
     "{} has a mean above 1, but uint8 pictures are scaled to [0, 1] first. Divide the mean and"
     " std by 255; ds.stats() gives them in the stored units."
@@ -58,26 +59,51 @@ class Normalize(ImageTransform):
     def on_batch(self, batch: Any, draws: Draws, targets: Targets | None = None) -> Any:
         if not len(sizes_of(batch, self)):
             return batch
-        first, channels = batch[0], max(len(self.mean), len(self.std))
-        if channels not in (1, len(first)):
-            raise UsageError(f"{self} is for {channels} channels, and a picture has {len(first)}.")
-        if first.dtype == torch.uint8 and max(self.mean) > 1:
+        first = batch[0]
+        dtype, terms = (
+            first.dtype if first.is_floating_point() else torch.float32,
+            self._terms(first),
+        )
+        if isinstance(batch, torch.Tensor):
+            return _affine(batch, *terms).to(dtype)
+        return [_affine(image[None], *terms)[0].to(dtype) for image in batch]
+
+    def tilewise(self, like: torch.Tensor) -> Tilewise | None:
+        """For batches like that one, if they are uint8 pictures."""
+        sizes_of(like, self)  # raises for what is no picture
+        return _affine_on_cpu(like, *self._terms(like[0])) if like.dtype == torch.uint8 else None
+
+    def _terms(self, image: torch.Tensor) -> torch.Tensor:
+        """Each channel's factor, and what is then added."""
+        channels = max(len(self.mean), len(self.std))
+        if channels not in (1, len(image)):
+            raise UsageError(f"{self} is for {channels} channels, and a picture has {len(image)}.")
+        if image.dtype == torch.uint8 and max(self.mean) > 1:
             raise UsageError(BYTE_UNITS.format(self))
         mean, std = np.broadcast_arrays(self.mean, self.std)
-        unit = 255 if first.dtype == torch.uint8 else 1
-        dtype = first.dtype if first.is_floating_point() else torch.float32
+        unit = 255 if image.dtype == torch.uint8 else 1
         terms = np.array([1 / (unit * std), -mean / std])[..., None, None]
-        scale, shift = beside(first, terms, torch.promote_types(dtype, torch.float32))
-        if isinstance(batch, torch.Tensor):
-            return _affine(batch, scale, shift).to(dtype)
-        return [_affine(image[None], scale, shift)[0].to(dtype) for image in batch]
+        return beside(image, terms, torch.promote_types(image.dtype, torch.float32))
 
 
 def _affine(batch: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
     if not batch.is_cpu or batch.requires_grad:
         return torch.addcmul(shift, batch, scale)  # one kernel, the conversion included
     floats = np.dtype(np.float64 if scale.dtype == torch.float64 else np.float32)
-    result = torch.from_numpy(fresh(batch.shape, floats))
-    for source, tile in zip(tiles(batch), tiles(result), strict=True):
-        tile.copy_(source).mul_(scale).add_(shift)
+    result = torch.from_numpy(for_batches(batch.shape, floats))
+    apply = _affine_on_cpu(batch, scale, shift).apply
+    for source, out in zip(tiles(batch), tiles(result), strict=True):
+        apply(source, out)
     return result
+
+
+def _affine_on_cpu(like: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> Tilewise:
+    # addcmul is vectorised only for one type, and along dimensions in which nothing is broadcast.
+    channels, height, width = like.shape[1:]
+    shape = channels, height if height * width <= _SMALL_PICTURE else 1, width
+    scale, shift = (term.expand(shape).contiguous() for term in (scale, shift))
+
+    def apply(source: torch.Tensor, out: torch.Tensor) -> None:
+        torch.addcmul(shift, out.copy_(source), scale, out=out)
+
+    return Tilewise(scale.dtype, apply)
