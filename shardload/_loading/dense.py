@@ -1,13 +1,13 @@
 """The quick way to read samples whose fields are all dense: straight into the batch's tensors."""
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
 
 from shardload._loading.dataset import Dataset
 from shardload._loading.samples import Values, tensor_type
-from shardload._loading.transfer import CPU, Transfer
+from shardload._loading.transfer import Transfer
 from shardload._store.copying import Take
 from shardload.transforms._base import Tilewise, tiles
 
@@ -37,11 +37,15 @@ def read_dense(
 def _take_by_tile(
     tilewise: Tilewise, stored: torch.dtype, table: np.ndarray, index: np.ndarray, out: torch.Tensor
 ) -> None:
+    @cache  # even making a view hands over the GIL
+    def spare(count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = torch.empty_like(out[:count], dtype=stored)
+        return rows, _as_table(rows)
+
     source, parts = torch.from_numpy(table), tiles(out)
-    spare = None if stored == out.dtype else torch.empty_like(parts[0], dtype=stored, device=CPU)
     for part, some in zip(parts, torch.from_numpy(index).split(len(parts[0])), strict=True):
-        rows = part if spare is None else spare[: len(part)]
-        torch.index_select(source, 0, some, out=_as_table(rows))
+        rows, as_table = (part, _as_table(part)) if stored == out.dtype else spare(len(part))
+        torch.index_select(source, 0, some, out=as_table)
         tilewise.apply(rows, part)
 
 

@@ -121,7 +121,8 @@ def shuffled_on(device: torch.device, runs: Runs, room: float) -> Runs:
         keep_for_current_stream(listed, made_on)
         return listed.index_select(0, send(positions))
 
-    return ScheduledRuns(replace(runs.schedule, order=look_up))
+    # A plan's indices would have to be kept safe for each stream that later runs are made on.
+    return ScheduledRuns(replace(runs.schedule, order=look_up), planned=0)
 
 
 def _bytes(dataset: Dataset) -> int:

@@ -99,7 +99,7 @@ def _openmp() -> ThreadpoolController:
 
 def _set_up_thread(stop: threading.Event, openmp: ThreadpoolController, team: int = 1) -> None:
     stop_with(stop)
-    # Each thread's torch calls would otherwise start a team as large as the machine. OpenMP keeps
+    # Each thread's torch calls would otherwise have a team as large as the machine. OpenMP keeps
     # this setting per thread, where `torch.set_num_threads` would reach the user's threads too.
     torch.get_num_threads()  # torch sets its default on a thread's first call, so that comes first
     openmp.limit(limits=team)

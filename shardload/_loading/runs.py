@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,12 +24,22 @@ class Runs(Protocol):
 
 
 class ScheduledRuns:
-    def __init__(self, schedule: Schedule) -> None:
+    """Short runs share a plan of `planned` samples, which costs little more than one of them."""
+
+    def __init__(self, schedule: Schedule, planned: int = 1 << 14) -> None:
         self.schedule, self.step, self.ahead = schedule, 0, schedule.ahead
+        self._least = 0 if schedule.costs else planned // schedule.division.batch_size
+        self._plan, self._planned = cache(partial(schedule.run, 0, 0)), range(0)
 
     def next(self, steps: int) -> Callable[[], Run] | None:
-        first, self.step = self.step, min(self.step + steps, self.schedule.steps)
-        return partial(self.schedule.run, first, self.step) if first < self.step else None
+        first, last = self.step, min(self.step + steps, self.schedule.steps)
+        if first == last:
+            return None
+        if last > self._planned.stop:
+            self._planned = range(first, min(max(last, first + self._least), self.schedule.steps))
+            self._plan = cache(partial(self.schedule.run, first, self._planned.stop))
+        plan, start, self.step = self._plan, self._planned.start, last
+        return lambda: plan().part(first - start, last - start)
 
     def fair_share(self, threads: int) -> int:
         left = self.schedule.steps - self.step

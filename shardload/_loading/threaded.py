@@ -131,7 +131,9 @@ class ThreadedReader:
                 self.rows.ask_ahead(runs.ahead(run.positions))
             return self._prepare(run, key, aside=True)
 
-        with closing(prefetched(next_job, crew, chores)) as results:
+        # A team is quickest with the first batch if no other thread is starting beside it.
+        first = crew.threads if self.step_bytes and crew.team == 1 else 1
+        with closing(prefetched(next_job, crew, chores, first)) as results:
             for ready in results:
                 yield from self._handed_over(ready, [])
 

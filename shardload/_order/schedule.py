@@ -22,6 +22,10 @@ class Run:
     positions: np.ndarray  # in the epoch; they key the transforms' draws
     sizes: np.ndarray  # [step, device]
 
+    def part(self, first: int, last: int) -> "Run":
+        samples = slice(self.sizes[:first].sum(), self.sizes[:last].sum())
+        return Run(self.indices[samples], self.positions[samples], self.sizes[first:last])
+
 
 @dataclass(frozen=True)
 class Schedule:
