@@ -3,6 +3,7 @@
 import pytest
 import torch
 from numbered import numbered
+from support import python
 from torch.utils.data import TensorDataset
 
 from shardload import DataLoader, RankBatchSampler, UsageError
@@ -88,3 +89,22 @@ def test_a_cache_that_does_not_fit_says_so(tmp_path):
 def test_tensors_that_are_already_on_the_gpu():
     x = torch.rand(1000, 7, device="cuda")
     assert torch.equal(torch.cat([batch for (batch,) in DataLoader(TensorDataset(x), 30)]), x)
+
+
+BATCH_IN_GARBAGE = """
+import gc, sys, shardload, torch
+
+gc.disable()
+cycle = list(shardload.DataLoader(shardload.open(sys.argv[1]), 10, cache="none"))
+cycle.append(cycle)
+del cycle
+workers = torch.utils.data.DataLoader(
+    range(4), num_workers=1, multiprocessing_context="fork", worker_init_fn=lambda _: gc.collect()
+)
+print(len(list(workers)))
+"""
+
+
+def test_forked_workers_survive_a_batch_in_the_parents_garbage(tmp_path):
+    numbered(tmp_path, 100)
+    assert python("-c", BATCH_IN_GARBAGE, tmp_path / "100.shards").stdout == "4\n"

@@ -1,6 +1,8 @@
 """Getting data onto a device. All handling of pinned memory and CUDA streams is here."""
 
+import gc
 import math
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -112,6 +114,10 @@ def _take_to_gpu(table: torch.Tensor, index: torch.Tensor, out: torch.Tensor) ->
 def side_stream(device: torch.device) -> torch.cuda.Stream:
     """One per GPU for good, because torch pools freed memory by stream."""
     with _side_streams_lock:
+        if not _side_streams and hasattr(os, "register_at_fork"):
+            # Freeing a batch calls CUDA, which aborts a forked child, such as a worker of torch's
+            # loader. So children must not collect the garbage that they inherit.
+            os.register_at_fork(after_in_child=gc.freeze)
         if device not in _side_streams:
             _side_streams[device] = torch.cuda.Stream(device)
         return _side_streams[device]
