@@ -1,6 +1,6 @@
 """Time to the first batch, the gap between epochs, and what ten times the data changes.
 
-python benchmarks/latency.py [--device cuda]
+python benchmarks/latency.py [wide] [narrow] [--device cuda]
 """
 
 import argparse
@@ -47,11 +47,14 @@ def measure(path, batch_size, device, seconds):
     return waits[0] * 1000, statistics.median(waits[1:]) * 1000, speed, peak
 
 
-def main(device, seconds, rounds):
+def main(tables, device, size, seconds, rounds):
     describe_machine(device)
     print(f"{'':32}{'first batch':>12}{'epoch gap':>11}{'samples/s':>13}{'private':>10}")
-    for name, (columns, batch_size, rows, shards) in TABLES.items():
-        paths = {scale: prepare(columns, rows * scale, shards * scale) for scale in (1, 10)}
+    for name in tables:
+        columns, batch_size, rows, shards = TABLES[name]
+        paths = {
+            scale: prepare(columns, rows * scale, shards * scale) for scale in (size, 10 * size)
+        }
         results = {scale: [] for scale in paths}
         for scale in [*paths] * rounds:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -65,6 +68,8 @@ def main(device, seconds, rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("tables", nargs="*", default=list(TABLES))
+    parser.add_argument("--size", type=int, default=1, help="multiplies the rows and shards")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=2.0)
     parser.add_argument("--rounds", type=int, default=3)

@@ -119,9 +119,9 @@ class ThreadedReader:
 
         def next_job() -> Callable[[], _Ready] | None:
             nonlocal steps  # starts at one and grows, so that the first batch comes at once
-            steps = min(
-                self._steps_in(crew.run_bytes), 4 * steps or 1, runs.fair_share(crew.threads)
-            )
+            most = self._steps_in(crew.run_bytes)
+            share = max(runs.fair_share(crew.threads), most // 4 if crew.team > 1 else 0)
+            steps = min(most, 4 * steps or 1, share)
             find_run = runs.next(steps)
             return partial(job, find_run) if find_run else None
 
