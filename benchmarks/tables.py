@@ -80,7 +80,8 @@ def compare(name, device, seconds):
         assert torch.equal(first_x.cpu(), x[first_y.cpu()]), label
         consume = arrive if label in peers and device != "cpu" else None
         contenders[label] = partial(samples_per_second, loader, seconds, device, consume)
-        samples_per_second(loader, seconds / 2, device, consume)  # starts workers, fills caches
+        for _ in range(2):  # starts workers, fills caches
+            samples_per_second(loader, seconds / 2, device, consume)
     report(f"{rows:,} x {columns:,}, batch {batch_size}, to {device}", alternate(contenders), peers)
 
 

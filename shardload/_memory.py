@@ -10,8 +10,8 @@ import pyarrow as pa
 
 _FROM_ARROW_BYTES = 1 << 17
 _BLOCK_BYTES = range(1 << 22, 1 << 26)
-_IDLE_BLOCKS = 6
-_MOST_WASTE = 4  # a block serves sizes down to this fraction of its own
+_IDLE_BLOCKS = 8
+_MOST_WASTE = 1.5  # times the size asked for: a batch that is kept holds its whole block
 _ALIGNMENT = 64  # as torch aligns its tensors
 
 #: The oldest first. Threads and finalisers share it, so each change is one operation.

@@ -42,19 +42,21 @@ def whole_pass(dataset, device, transform=None):
 @pytest.mark.parametrize(
     ("cores", "ranks", "workers", "gpu", "work", "threads", "team"),
     [
-        (2, 1, 0, 0, "rows", 2, 1),
-        (2, 1, 0, GPU, "rows", 1, 1),
-        (2, 8, 0, GPU, "rows", 1, 1),
-        (2, 8, 16, GPU, "rows", 2, 1),
-        (16, 1, 0, 0, "rows", 2, 8),
-        (16, 1, 0, GPU, "rows", 4, 4),
-        (16, 1, 1, GPU, "rows", 1, 1),
-        (64, 8, 0, GPU, "rows", 4, 2),
-        (256, 1, 0, GPU, "rows", 4, 4),
+        (2, 1, 0, 0, "dense", 2, 1),
+        (2, 1, 0, GPU, "dense", 1, 1),
+        (2, 8, 0, GPU, "dense", 1, 1),
+        (2, 8, 16, GPU, "dense", 2, 1),
+        (3, 1, 0, 0, "dense", 3, 1),
+        (6, 1, 0, GPU, "dense", 3, 2),
+        (16, 1, 0, 0, "dense", 2, 8),
+        (16, 1, 0, GPU, "dense", 4, 4),
+        (16, 1, 1, GPU, "dense", 1, 1),
+        (64, 8, 0, GPU, "dense", 4, 2),
+        (256, 1, 0, GPU, "dense", 4, 4),
         (2, 1, 0, GPU, "photos", 2, 1),
         (64, 1, 0, 0, "photos", 12, 1),
         (64, 1, 20, 0, "photos", 20, 1),
-        (64, 1, 0, 0, "remote", 12, 1),
+        (64, 1, 0, 0, "other", 12, 1),
         (64, 1, 0, GPU, "nvjpeg", 3, 1),
     ],
 )
@@ -63,8 +65,7 @@ def test_a_rank_takes_its_share_of_the_cores(
 ):
     monkeypatch.setattr(crew, "usable_cores", lambda: cores)
     monkeypatch.setattr(crew, "local_ranks", lambda: ranks)
-    kinds = {kind: kind == work for kind in ("photos", "remote", "nvjpeg")}
-    found = crew.crew_for(workers, gpu, **kinds)
+    found = crew.crew_for(workers, gpu, work)
     assert (found.threads, found.team) == (threads, team)
 
 
@@ -137,6 +138,14 @@ def test_each_picture_is_normalised_once(tmp_path, device, size, small_pieces):
         torch.testing.assert_close(found, expected[rows])
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_gradients_flow_through_standardize_in_the_loader(tmp_path, device):
+    ds, x = numbered(tmp_path, 100)
+    scale = T.Standardize(ds)
+    whole_pass(TensorDataset(x.requires_grad_()), device, scale)[0].sum().backward()
+    torch.testing.assert_close(x.grad, (1 / scale.scale).expand_as(x))
+
+
 def test_pictures_with_the_channels_last_are_not_normalised(tmp_path):
     ds = shardload.convert({"x": np.zeros((4, 8, 8, 3), np.uint8)}, tmp_path / "ds")
     with pytest.raises(UsageError, match="channels first"):
@@ -166,6 +175,13 @@ def test_memory_is_used_again_only_when_nothing_refers_to_it(keep):
     assert address not in addresses(3)
     del kept
     assert address % 64 == 0 and (for_batches(*form) == 7).all()
+
+
+def test_a_small_array_does_not_hold_a_large_block():
+    give_back()
+    large = for_batches((1 << 24,), np.dtype(np.uint8)).ctypes.data
+    assert for_batches((1 << 23,), np.dtype(np.uint8)).ctypes.data != large
+    assert for_batches((15 << 20,), np.dtype(np.uint8)).ctypes.data == large
 
 
 def test_large_batches_that_are_kept_outlast_later_epochs(tmp_path):

@@ -1,18 +1,23 @@
 """How many threads read a pass, and how much each takes on at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 from shardload._loading.ranks import local_ranks
 from shardload._machine import usable_cores
 
+#: Local rows of one shape, photos that the CPU or a GPU decodes, or else ragged or remote rows.
+Work: TypeAlias = Literal["dense", "photos", "nvjpeg", "other"]
+
 _MAX_CORES = 16  # more only fight over the memory bus
-_MAX_THREADS = 12  # that decode or fetch
+_MAX_THREADS = 12  # more only fight over the GIL
 _JPEG_THREADS = 3  # a GPU has one decoder
-_CPU_THREADS, _GPU_THREADS = 2, 4  # that copy rows: more queue for the GIL, so these get teams
+_CPU_THREADS, _GPU_THREADS = 2, 4  # for dense rows, or three if that uses more of the cores
 
 _CPU_RUN_BYTES = 1 << 23
 _CPU_BYTES = 120_000_000  # for all runs under way on the machine, if ranks have several threads
-_GPU_RUN_BYTES = 1 << 26  # for each member of a team
+_PINNED_RUN_BYTES = 1 << 25
+_STAGED_RUN_BYTES = 1 << 26  # for each member of a team; only a few pieces are pinned at a time
 _STREAMED_SHARE = 1 / 48  # of the GPU's memory, for all runs under way
 #: Of the GPU's memory, for one run that is gathered or decoded there.
 LARGE_RUN_SHARE = 1 / 256
@@ -33,25 +38,28 @@ class Crew:
         return self.threads + 1 + self.threads // 4
 
 
-def crew_for(num_workers: int, gpu_memory: int, photos: bool, remote: bool, nvjpeg: bool) -> Crew:
+def crew_for(num_workers: int, gpu_memory: int, work: Work) -> Crew:
     """`gpu_memory` is 0 for batches that stay on the CPU."""
     share = max(1, usable_cores() // local_ranks())
     cores = min(num_workers, max(2, share)) if num_workers else min(share, _MAX_CORES)
-    if nvjpeg:
-        return Crew(
-            min(cores, _JPEG_THREADS), 1, max(_GPU_RUN_BYTES / 2, gpu_memory * LARGE_RUN_SHARE)
-        )
-    # A loop that feeds a GPU needs a core to launch its kernels.
-    threads = max(1, cores - bool(gpu_memory and not photos and not num_workers))
-    if photos or remote:
-        crew = Crew(threads if num_workers else min(threads, _MAX_THREADS))
+    # A loop that feeds a GPU needs a core to launch its kernels. Teams leave it gaps enough.
+    threads = max(1, cores - bool(gpu_memory and work in ("dense", "other") and not num_workers))
+    if work == "dense":
+        usual = _GPU_THREADS if gpu_memory else _CPU_THREADS
+        leaders = max(usual, 3, key=lambda count: cores // count * count)
+        crew = Crew(min(threads, leaders), max(1, cores // leaders))
+    elif work == "nvjpeg":
+        crew = Crew(min(threads, _JPEG_THREADS))
     else:
-        most = _GPU_THREADS if gpu_memory else _CPU_THREADS
-        crew = Crew(min(threads, most), max(1, cores // most))
-    return Crew(crew.threads, crew.team, _run_bytes(crew, gpu_memory))
+        crew = Crew(threads if num_workers else min(threads, _MAX_THREADS))
+    return replace(crew, run_bytes=_run_bytes(crew, gpu_memory, work))
 
 
-def _run_bytes(crew: Crew, gpu_memory: int) -> float:
-    if gpu_memory:
-        return min(_GPU_RUN_BYTES * crew.team, gpu_memory * _STREAMED_SHARE / crew.depth)
-    return max(_CPU_RUN_BYTES, _CPU_BYTES / local_ranks() / crew.depth if crew.threads > 1 else 0)
+def _run_bytes(crew: Crew, gpu_memory: int, work: Work) -> float:
+    if not gpu_memory:
+        shared = _CPU_BYTES / local_ranks() / crew.depth
+        return max(_CPU_RUN_BYTES, shared if crew.threads > 1 else 0)
+    if work == "nvjpeg":
+        return max(_PINNED_RUN_BYTES, gpu_memory * LARGE_RUN_SHARE)
+    most = _STAGED_RUN_BYTES * crew.team if work == "dense" else _PINNED_RUN_BYTES
+    return min(most, gpu_memory * _STREAMED_SHARE / crew.depth)

@@ -29,7 +29,7 @@ class ScheduledRuns:
     def __init__(self, schedule: Schedule, planned: int = 1 << 14) -> None:
         self.schedule, self.step, self.ahead = schedule, 0, schedule.ahead
         self._least = 0 if schedule.costs else planned // schedule.division.batch_size
-        self._plan, self._planned = cache(partial(schedule.run, 0, 0)), range(0)
+        self._planned = range(0)
 
     def next(self, steps: int) -> Callable[[], Run] | None:
         first, last = self.step, min(self.step + steps, self.schedule.steps)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardload._loading.crew import LARGE_RUN_SHARE, Crew, crew_for
+from shardload._loading.crew import LARGE_RUN_SHARE, Crew, Work, crew_for
 from shardload._loading.device_cache import make_caches, shuffled_on
 from shardload._loading.prefetch import finish, prefetched
 from shardload._loading.rows import Rows, ShardRows, TensorRows
@@ -65,9 +65,6 @@ class ThreadedReader:
             for leaf, cache in zip(self.shards, caches or [], strict=False):
                 leaf.caches[gpu] = cache
         self.caches = [cache for leaf in self.shards for cache in leaf.caches.values()]
-        jpegs = any(leaf.dataset._samples.jpegs for leaf in self.shards)
-        self.gpu_decodes = jpegs and bool(self.gpus) and self.decode == "auto"
-        self.photos = any(f.kind == "photo" for s in self.shards for f in s.dataset._samples.fields)
         self.gpu_memory = min(
             (torch.cuda.get_device_properties(gpu).total_memory for gpu in self.gpus), default=0
         )
@@ -86,7 +83,7 @@ class ThreadedReader:
         for reader in self.readers:
             reader.check_files()
         fetches = [chore for reader in self.readers for chore in reader.chores()]
-        crew = crew_for(num_workers, self.gpu_memory, self.photos, bool(fetches), self.gpu_decodes)
+        crew = crew_for(num_workers, self.gpu_memory, self._work(remote=bool(fetches)))
         fills = [c.fill for c in self.caches for _ in range(min(crew.threads, c.pieces_left))]
         if fills and self.finished_a_pass and not fetches:  # passes too short to fill it beside
             finish(fills, crew)
@@ -95,6 +92,14 @@ class ThreadedReader:
         else:
             yield from self._streamed(runs, key, crew, fetches + fills)
         self.finished_a_pass = True
+
+    def _work(self, remote: bool) -> Work:
+        samples = [leaf.dataset._samples for leaf in self.shards]
+        if self.gpus and self.decode == "auto" and any(each.jpegs for each in samples):
+            return "nvjpeg"
+        if any(field.kind == "photo" for each in samples for field in each.fields):
+            return "photos"
+        return "dense" if not remote and all(each.plain for each in samples) else "other"
 
     def _all_cached(self) -> bool:
         return bool(self.caches) and all(cache.ready for cache in self.caches) and not self.tensors

@@ -23,10 +23,11 @@ _side_streams_lock = threading.Lock()
 
 
 class Transfer:
-    """One piece of work for one device: `allocate` on the host, fill, and `send`.
+    """One piece of work for one device: `take` rows into an `empty` tensor, or `allocate` on the
+    host, fill, and `send`.
 
     Buffers from `allocate` may be sent only inside `on_side_stream`, which runs beside the training
-    stream. They are never reused here: torch's allocators recycle them once nothing refers to them.
+    stream. Their memory is used again only once nothing refers to it.
     """
 
     def __init__(self, device: torch.device = CPU, decode: str = "cpu", pin: bool = False) -> None:

@@ -53,7 +53,7 @@ class Standardize(Transform):
     def on_batch(self, batch: Any, draws: Draws, may_have_nan: bool = True) -> Any:
         if not isinstance(batch, torch.Tensor):
             return [self(sample) for sample in batch]
-        if not (tilewise := self.tilewise(batch, may_have_nan)):
+        if batch.requires_grad or not (tilewise := self.tilewise(batch, may_have_nan)):
             return self(batch)
         for tile in tiles(batch):
             tilewise.apply(tile, tile)
