@@ -15,7 +15,7 @@ _JPEG_THREADS = 3  # a GPU has one decoder
 _CPU_THREADS, _GPU_THREADS = 2, 4  # for dense rows, or three if that uses more of the cores
 
 _CPU_RUN_BYTES = 1 << 23
-_CPU_BYTES = 120_000_000  # for all runs under way on the machine, if ranks have several threads
+_CPU_BYTES = 180_000_000  # for all runs under way on the machine, if ranks have several threads
 _PINNED_RUN_BYTES = 1 << 25
 _STAGED_RUN_BYTES = 1 << 26  # for each member of a team; only a few pieces are pinned at a time
 _STREAMED_SHARE = 1 / 48  # of the GPU's memory, for all runs under way

@@ -8,9 +8,10 @@ from __future__ import annotations
 import io
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from typing import BinaryIO
 
 import numpy as np
@@ -19,6 +20,7 @@ from PIL import Image, UnidentifiedImageError
 MAX_PIXELS = 178_956_970  # where Pillow stops too, unless a program has told it not to
 #: Pillow knows more, but some of those start other programs, and few are ever trained on.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+_PLUGINS = ("Jpeg", "Png", "WebP", "Bmp", "Gif", "Tiff", "Ppm", "Avif", "Jpeg2K")
 #: For each EXIF orientation: whether to swap the axes, and then to mirror rows and columns.
 TURNS = {
     1: (False, False, False),
@@ -99,7 +101,10 @@ def is_plain_jpeg(data: memoryview) -> bool:
 
 @cache
 def _formats() -> list[str]:
-    Image.init()
+    """`Image.init` would import all of Pillow's 50 plugins, and hold up the first batch."""
+    for plugin in _PLUGINS:
+        with suppress(ImportError):
+            import_module(f"PIL.{plugin}ImagePlugin")
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
