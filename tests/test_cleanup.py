@@ -14,7 +14,7 @@ import shardload
 from shardload.transforms._base import Transform
 
 EARLY_ENDS = """
-import gc, os, signal, sys, threading, psutil, shardload, torch
+import gc, signal, sys, threading, psutil, shardload, torch
 
 def fail(row):
     raise KeyError("from the transform")
@@ -25,7 +25,7 @@ def end_early(loader, failing, passes):
             for step, batch in enumerate(failing if number % 3 == 1 else loader):
                 if step == number % 5:
                     if number % 3 == 2:
-                        os.kill(os.getpid(), signal.SIGINT)
+                        signal.raise_signal(signal.SIGINT)
                     break
         except (KeyError, KeyboardInterrupt):
             pass
@@ -48,7 +48,30 @@ next(unfinished)
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_thousand_early_ends_leave_nothing_and_the_process_exits(tmp_path, device):
     numbered(tmp_path, 5000, 300, "500kB")
-    assert python("-c", EARLY_ENDS, tmp_path / "5000.shards", device).stderr == ""
+    printed = python("-c", EARLY_ENDS, tmp_path / "5000.shards", device).stderr
+    assert not printed, printed
+
+
+OUTLIVES_THE_MODULES = """
+import ctypes, os, sys, shardload, torch
+ds, rows = shardload.open(sys.argv[1]), torch.utils.data.TensorDataset(torch.arange(500))
+loaders = [shardload.DataLoader(data, 50, True) for data in (ds, rows, list(range(500)))]
+loaders.append(shardload.DataLoader(ds, 50, sampler=range(500), collate_fn=list))
+loaders.append(shardload.RankBatchSampler(ds, 50))
+for loader in loaders:
+    list(loader)
+os.passes = [iter(loader) for loader in loaders]
+for unfinished in os.passes:
+    next(unfinished)
+for module in list(sys.modules.values()):  # so Python empties them before it drops the passes
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
+"""
+
+
+def test_a_pass_that_is_dropped_late_in_the_exit_prints_nothing(tmp_path):
+    numbered(tmp_path, 5000, 300, "500kB")
+    printed = python("-c", OUTLIVES_THE_MODULES, tmp_path / "5000.shards").stderr
+    assert not printed, printed
 
 
 def test_ctrl_c_ends_a_process_that_waits_for_batches(tmp_path):

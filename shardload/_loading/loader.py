@@ -246,7 +246,8 @@ class DataLoader(Generic[T_co]):
         finally:
             peeked = current.delivered == 1 < current.schedule.steps
             if peeked and self._latest is current and earlier[0]:
-                self._latest, self._watch = earlier
+                # Not through `__setattr__`, whose globals may be gone if this runs at exit.
+                self.__dict__["_latest"], self.__dict__["_watch"] = earlier
 
     def _finish(self, parts: list[Any]) -> Any:
         if self._batch_transform:

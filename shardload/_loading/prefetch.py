@@ -1,7 +1,7 @@
 """Threads that prepare runs ahead of the training loop."""
 
-import atexit
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -38,6 +38,8 @@ def prefetched(
             pending.append(pool.submit(job))
 
     background = _Chores(stop)
+    # Also called at exit: Python may close an unfinished pass only after emptying the modules.
+    end = weakref.finalize(submit_up_to, _end_threads, pool, background)
     try:
         submit_up_to(first)  # few, to be quick and to show how large the others may be
         background.start(chores)
@@ -49,12 +51,7 @@ def prefetched(
             yield result
             del result
     finally:
-        stop.set()
-        # The garbage collector may close a pass from one of these threads, which cannot wait.
-        wait = not threading.current_thread().name.startswith(_NAME)
-        pool.shutdown(wait, cancel_futures=True)
-        if wait:
-            background.end()
+        end()
 
 
 def finish(jobs: Iterable[Callable[[], None]], crew: Crew) -> None:
@@ -63,7 +60,7 @@ def finish(jobs: Iterable[Callable[[], None]], crew: Crew) -> None:
 
 
 class _Chores:
-    """Daemon threads, ended at exit: Python would wait for others before it closes their pass."""
+    """Daemon threads: at exit, Python would wait for others before anything tells them to stop."""
 
     def __init__(self, stop: threading.Event) -> None:
         self.stop = stop
@@ -71,18 +68,10 @@ class _Chores:
         self.failures: list[Exception] = []
 
     def start(self, chores: Sequence[Callable[[], None]]) -> None:
-        if chores:
-            atexit.register(self.end)
         for chore in chores:
             thread = threading.Thread(target=self._run, args=(chore,), name=_NAME, daemon=True)
             thread.start()
             self.threads.append(thread)
-
-    def end(self) -> None:
-        self.stop.set()
-        atexit.unregister(self.end)
-        for thread in self.threads:
-            thread.join()
 
     def _run(self, chore: Callable[[], None]) -> None:
         _set_up_thread(self.stop, _openmp())
@@ -90,6 +79,16 @@ class _Chores:
             chore()
         except Exception as error:  # noqa: BLE001 (the loop raises it)
             self.failures.append(error)
+
+
+def _end_threads(pool: ThreadPoolExecutor, chores: _Chores) -> None:
+    chores.stop.set()
+    # The garbage collector may close a pass from one of these threads, which cannot wait.
+    wait = not threading.current_thread().name.startswith(_NAME)
+    pool.shutdown(wait, cancel_futures=True)
+    if wait:
+        for thread in chores.threads:
+            thread.join()
 
 
 @cache
