@@ -14,7 +14,7 @@ from numbered import flat, labels, numbered
 import shardload
 from shardload import DataLoader
 from shardload._order.blocks import BlockShuffle, ShardShuffle
-from shardload._store import reader
+from shardload._store import paging, reader
 
 
 @given(st.integers(0, 40_000), st.sampled_from([1, 2, 16, 1024]), st.integers(0, 2**64 - 1))
@@ -98,3 +98,16 @@ def test_opening_cold_shards_reads_little_of_them(tmp_path):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
     assert len(shardload.open(tmp_path / "out")) == len(x)
     assert 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before) < x.nbytes / 20
+
+
+@pytest.mark.parametrize("megabytes", [8, 32, 64])
+def test_asking_stops_after_as_many_warm_bytes_in_long_runs_as_in_short(monkeypatch, megabytes):
+    pager, from_disk = paging.Pager(), [0]
+    monkeypatch.setattr(paging, "_disk_use", lambda: from_disk[0])
+    with pager.watching(megabytes << 20):
+        from_disk[0] += megabytes << 20
+    for _ in range(128 // megabytes):
+        assert pager.cold
+        with pager.watching(megabytes << 20):
+            pass
+    assert not pager.cold

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 import numpy as np
 
 _QUIET_READS = 16  # this many in a row without the disk, and asking stops
+_READ_BYTES = 1 << 23  # a larger read counts as several
 _QUIET_SHARE = 1 / 16  # of a read's bytes may come from the disk: read-ahead always misses a few
 _FAULT_BYTES = 1 << 15  # what a wait counts for, since network file systems report no blocks
 _MOST_BYTES = 1 << 20  # per request: Linux cuts one down to the disk's largest transfer
@@ -53,7 +54,8 @@ class Pager:
     def watching(self, size: int = 0) -> Iterator[None]:
         before = _disk_use()
         yield
-        self._quiet = self._quiet + 1 if _disk_use() - before <= size * _QUIET_SHARE else 0
+        quiet = _disk_use() - before <= size * _QUIET_SHARE
+        self._quiet = self._quiet + max(1, size // _READ_BYTES) if quiet else 0
 
 
 def ask_for(starts: np.ndarray, lengths: np.ndarray | int) -> None:
