@@ -77,7 +77,8 @@ def test_a_pass_that_is_dropped_late_in_the_exit_prints_nothing(tmp_path):
 def test_ctrl_c_ends_a_process_that_waits_for_batches(tmp_path):
     numbered(tmp_path, 5000, 300, "500kB")
     script = (
-        "import shardload, sys\n"
+        "import shardload, signal, sys\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # background jobs ignore it
         "loader = shardload.DataLoader(shardload.open(sys.argv[1]), 2500, True)\n"
         "print(len(list(loader)), flush=True)\n"
         "while True: list(loader)"
