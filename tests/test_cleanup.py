@@ -93,6 +93,41 @@ def test_ctrl_c_ends_a_process_that_waits_for_batches(tmp_path):
             child.kill()
 
 
+INTERRUPTED_ANYWHERE = """
+import itertools, shardload, sys
+
+def interrupted_at(moment, work):
+    # Python handles a signal as a function starts or a call returns.
+    events = itertools.count()
+
+    def interrupt(frame, event, argument):
+        if event in ("call", "c_return") and next(events) == moment:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(interrupt)
+        work()
+        sys.setprofile(None)
+    except (KeyboardInterrupt, RuntimeError):  # threading's own locks may raise the second
+        pass
+    return next(events) > moment
+
+ds = shardload.open(sys.argv[1])
+work = lambda: list(shardload.DataLoader(ds, 100, device="cpu"))
+work()
+print(sum(1 for _ in itertools.takewhile(lambda n: interrupted_at(n, work), itertools.count())))
+print(sum(len(x) for x, _ in work()))
+"""
+
+
+def test_ctrl_c_at_any_call_of_a_pass_neither_hangs_it_nor_the_exit(tmp_path):
+    numbered(tmp_path, 300)
+    arguments = [sys.executable, "-c", INTERRUPTED_ANYWHERE, tmp_path / "300.shards"]
+    ended = subprocess.run(arguments, capture_output=True, timeout=120, check=True)
+    moments, samples = map(int, ended.stdout.split())
+    assert moments > 200 and samples == 300
+
+
 def test_a_failure_in_a_thread_reaches_the_loop(tmp_path):
     class Fails(Transform):
         def on_batch(self, batch, draws):

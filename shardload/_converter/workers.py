@@ -1,14 +1,13 @@
 """Where tasks run."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Protocol, TypeVar
 
 from shardload._errors import ShardloadError
 from shardload._machine import usable_cores
-from shardload._stopping import stop_with
+from shardload._pool import Pool
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -29,21 +28,19 @@ class Threads:
 
     def __init__(self) -> None:
         self.count = min(usable_cores(), _MAX_THREADS)
-        self.closing = threading.Event()
-        self.pool = ThreadPoolExecutor(self.count, "shardload-convert", stop_with, (self.closing,))
+        self.pool = Pool(self.count, "convert")
 
     def map(self, function: Callable[[A], B], items: Iterable[A], /) -> Iterator[B]:
-        pending: deque[Future[B]] = deque()
+        pending: deque[Callable[[], B]] = deque()
         for item in items:
-            pending.append(self.pool.submit(function, item))
+            pending.append(self.pool.submit(partial(function, item)))
             if len(pending) > self.count + max(1, self.count // 2):
-                yield pending.popleft().result()
+                yield pending.popleft()()
         while pending:
-            yield pending.popleft().result()
+            yield pending.popleft()()
 
     def close(self) -> None:
-        self.closing.set()
-        self.pool.shutdown(cancel_futures=True)
+        self.pool.close()
 
 
 def outcome_of(function: Callable[[A], B], item: A) -> tuple[B | None, Exception | None]:

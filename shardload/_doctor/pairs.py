@@ -6,14 +6,14 @@ import re
 import subprocess
 import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 from shardload._doctor import child
 from shardload._doctor.finding import Finding
 from shardload._machine import usable_cores
-from shardload._stopping import stop_with
+from shardload._pool import Pool
 from shardload._text import plural
 
 _PROBES = {"copy": "The peer copy", "all_reduce": "The all-reduce"}
@@ -34,14 +34,9 @@ def check(gpus: int, deadline: float) -> list[Finding]:
 
     # Pairs with the same sum share no GPU, so those that run together seldom meet.
     pairs = sorted(itertools.combinations(range(gpus), 2), key=lambda pair: sum(pair) % gpus)
-    stop = threading.Event()
-    with ThreadPoolExecutor(
-        max(1, min(usable_cores(), gpus // 2)), "doctor", stop_with, (stop,)
-    ) as pool:
-        try:
-            faults = dict(zip(pairs, pool.map(faults_of, pairs), strict=True))
-        finally:
-            stop.set()
+    with closing(Pool(max(1, min(usable_cores(), gpus // 2)), "doctor")) as pool:
+        waits = {pair: pool.submit(partial(faults_of, pair)) for pair in pairs}
+        faults = {pair: wait() for pair, wait in waits.items()}
     if not any(faults.values()):
         tried = "(this torch has no NCCL to try)" if unavailable.is_set() else "and all-reduces"
         found = f"Peer copies {tried} are right in {plural(len(pairs), 'pair')}."

@@ -1,21 +1,17 @@
 """Threads that prepare runs ahead of the training loop."""
 
-import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
 
 from shardload._loading.crew import Crew
-from shardload._stopping import stop_with
+from shardload._pool import Pool
 
 T = TypeVar("T")
-_NAME = "shardload-load"
 
 
 def prefetched(
@@ -29,29 +25,29 @@ def prefetched(
     Each chore gets a thread of its own, and must end when `_stopping` says so. A failure in any
     thread is raised here, and closing the generator ends them all.
     """
-    stop = threading.Event()
-    pool = ThreadPoolExecutor(crew.threads, _NAME, _set_up_thread, (stop, _openmp(), crew.team))
-    pending: deque[Future[T]] = deque()
+    pool = Pool(crew.threads, "load", partial(_limit_team, _openmp(), crew.team))
+    background = Pool(len(chores), "load", partial(_limit_team, _openmp(), 1))
+    pending: deque[Callable[[], T]] = deque()
+    failures: list[Exception] = []
 
     def submit_up_to(count: int) -> None:
         while len(pending) < count and (job := next_job()):
             pending.append(pool.submit(job))
 
-    background = _Chores(stop)
-    # Also called at exit: Python may close an unfinished pass only after emptying the modules.
-    end = weakref.finalize(submit_up_to, _end_threads, pool, background)
     try:
         submit_up_to(first)  # few, to be quick and to show how large the others may be
-        background.start(chores)
+        for chore in chores:
+            background.submit(partial(_do_chore, chore, failures))
         while pending:
-            result = pending.popleft().result()
-            if background.failures:
-                raise background.failures[0]
+            result = pending.popleft()()
+            if failures:
+                raise failures[0]
             submit_up_to(crew.depth)
             yield result
             del result
     finally:
-        end()
+        pool.close()
+        background.close()
 
 
 def finish(jobs: Iterable[Callable[[], None]], crew: Crew) -> None:
@@ -59,36 +55,11 @@ def finish(jobs: Iterable[Callable[[], None]], crew: Crew) -> None:
     deque(prefetched(lambda: next(waiting, None), crew, first=crew.threads), maxlen=0)
 
 
-class _Chores:
-    """Daemon threads: at exit, Python would wait for others before anything tells them to stop."""
-
-    def __init__(self, stop: threading.Event) -> None:
-        self.stop = stop
-        self.threads: list[threading.Thread] = []
-        self.failures: list[Exception] = []
-
-    def start(self, chores: Sequence[Callable[[], None]]) -> None:
-        for chore in chores:
-            thread = threading.Thread(target=self._run, args=(chore,), name=_NAME, daemon=True)
-            thread.start()
-            self.threads.append(thread)
-
-    def _run(self, chore: Callable[[], None]) -> None:
-        _set_up_thread(self.stop, _openmp())
-        try:
-            chore()
-        except Exception as error:  # noqa: BLE001 (the loop raises it)
-            self.failures.append(error)
-
-
-def _end_threads(pool: ThreadPoolExecutor, chores: _Chores) -> None:
-    chores.stop.set()
-    # The garbage collector may close a pass from one of these threads, which cannot wait.
-    wait = not threading.current_thread().name.startswith(_NAME)
-    pool.shutdown(wait, cancel_futures=True)
-    if wait:
-        for thread in chores.threads:
-            thread.join()
+def _do_chore(chore: Callable[[], None], failures: list[Exception]) -> None:
+    try:
+        chore()
+    except Exception as error:  # noqa: BLE001 (the loop raises it)
+        failures.append(error)
 
 
 @cache
@@ -96,8 +67,7 @@ def _openmp() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="openmp")
 
 
-def _set_up_thread(stop: threading.Event, openmp: ThreadpoolController, team: int = 1) -> None:
-    stop_with(stop)
+def _limit_team(openmp: ThreadpoolController, team: int) -> None:
     # Each thread's torch calls would otherwise have a team as large as the machine. OpenMP keeps
     # this setting per thread, where `torch.set_num_threads` would reach the user's threads too.
     torch.get_num_threads()  # torch sets its default on a thread's first call, so that comes first

@@ -1,0 +1,82 @@
+"""Threads that run jobs, and that Ctrl-C cannot leave hanging.
+
+`concurrent.futures` takes its locks in Python code. A KeyboardInterrupt that lands there leaves one
+held, and closing the pool then waits for ever. A `SimpleQueue` takes its lock in C.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from functools import cache, partial
+from queue import SimpleQueue
+from typing import Any, TypeAlias, TypeVar
+
+from shardload._stopping import stop_with
+
+T = TypeVar("T")
+_Outcome: TypeAlias = SimpleQueue[tuple[Any, BaseException | None]]
+_Jobs: TypeAlias = SimpleQueue[tuple[Callable[[], Any], _Outcome] | None]
+_PREFIX = "shardload-"
+
+
+class Pool:
+    """Up to `count` threads, each of which calls `set_up` before its first job."""
+
+    def __init__(self, count: int, name: str, set_up: Callable[[], None] = lambda: None) -> None:
+        self._count, self._name = count, _PREFIX + name
+        self._jobs: _Jobs = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        stop = threading.Event()
+        self._work = partial(_work, self._jobs, stop, set_up)
+        #: Drops the waiting jobs, stops the others through `_stopping`, and waits for them. It is
+        #: also called at exit, since Python may close a generator only after emptying the modules.
+        self.close = weakref.finalize(self, _end, self._jobs, stop, self._threads)
+
+    def submit(self, job: Callable[[], T]) -> Callable[[], T]:
+        """Call the result once, to wait for the job's value or to raise its error."""
+        if not self.close.alive:
+            raise CancelledError
+        outcome: _Outcome = SimpleQueue()
+        self._jobs.put((job, outcome))
+        if len(self._threads) < self._count:
+            # A daemon: at exit, Python would wait for any other before anything tells it to stop.
+            self._threads.append(threading.Thread(target=self._work, name=self._name, daemon=True))
+            self._threads[-1].start()
+        return partial(_wait_for, outcome)
+
+
+def _work(jobs: _Jobs, stop: threading.Event, set_up: Callable[[], None]) -> None:
+    stop_with(stop)
+    set_up = cache(set_up)
+    while entry := jobs.get():
+        try:
+            if stop.is_set():
+                raise CancelledError
+            set_up()
+            entry[1].put((entry[0](), None))
+        except BaseException as error:  # noqa: BLE001 (whoever waits raises it)
+            entry[1].put((None, error))
+        del entry  # or an idle thread would keep its last result alive
+    jobs.put(None)  # for the next thread
+
+
+def _wait_for(outcome: _Outcome) -> Any:
+    value, error = outcome.get()
+    if error is None:
+        return value
+    try:
+        raise error
+    finally:
+        del error  # its traceback holds this frame
+
+
+def _end(jobs: _Jobs, stop: threading.Event, threads: list[threading.Thread]) -> None:
+    jobs.put(None)
+    stop.set()
+    # The garbage collector may close a pool from one of our threads, which cannot wait.
+    if not threading.current_thread().name.startswith(_PREFIX):
+        for thread in threads:
+            with suppress(RuntimeError):  # Ctrl-C came as it was being started
+                thread.join()
