@@ -4,6 +4,8 @@ import ctypes
 import math
 import platform
 import weakref
+from collections import deque
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +16,13 @@ _IDLE_BLOCKS = 8
 _MOST_WASTE = 1.5  # times the size asked for: a batch that is kept holds its whole block
 _ALIGNMENT = 64  # as torch aligns its tensors
 
-#: The oldest first. Threads and finalisers share it, so each change is one operation.
-_idle: dict[int, np.ndarray] = {}
+
+class _Lease(weakref.ref["_Owner"]):
+    block: np.ndarray
+
+
+#: The oldest first. Threads and weak references share it, so each change is one operation.
+_idle: deque[_Lease] = deque(maxlen=_IDLE_BLOCKS)
 
 
 def fresh(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -38,30 +45,26 @@ def for_batches(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     if size not in _BLOCK_BYTES:
         return fresh(shape, dtype)
-    block = _block_for(size)
-    owner = _Owner(block[:size])
-    weakref.finalize(owner, _keep, block).atexit = False
-    return np.asarray(owner).view(dtype).reshape(shape)
+    return np.asarray(_Owner(_block_for(size), size)).view(dtype).reshape(shape)
 
 
 class _Owner:
     """Every view and tensor of an array keeps this alive. NumPy may skip an array in between."""
 
-    def __init__(self, array: np.ndarray) -> None:
-        self.array, self.__array_interface__ = array, array.__array_interface__
-
-
-def _keep(block: np.ndarray) -> None:
-    _idle[id(block)] = block
-    for key in list(_idle)[:-_IDLE_BLOCKS]:
-        _idle.pop(key, None)
+    def __init__(self, block: np.ndarray, size: int) -> None:
+        self.__array_interface__ = block[:size].__array_interface__
+        # The callback is C code, since Python drops a Ctrl-C that lands in one written in Python.
+        self.lease = _Lease(self, _idle.append)
+        self.lease.block = block
 
 
 def _block_for(size: int) -> np.ndarray:
-    latest_first = reversed(_idle.copy().items())
-    for key, block in sorted(latest_first, key=lambda item: len(item[1])):
-        if size <= len(block) <= _MOST_WASTE * size and _idle.pop(key, None) is not None:
-            return block
+    latest_first = reversed(_idle.copy())
+    for lease in sorted(latest_first, key=lambda lease: len(lease.block)):
+        if size <= len(lease.block) <= _MOST_WASTE * size:
+            with suppress(ValueError):  # another thread was quicker
+                _idle.remove(lease)
+                return lease.block
     block = np.empty(size + _ALIGNMENT, np.uint8)
     return block[-block.ctypes.data % _ALIGNMENT :][:size]
 

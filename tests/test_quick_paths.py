@@ -1,5 +1,6 @@
 """Teams, pinned stages, transforms done while reading and reused memory, against plain indexing."""
 
+import sys
 import time
 
 import numpy as np
@@ -175,6 +176,14 @@ def test_memory_is_used_again_only_when_nothing_refers_to_it(keep):
     assert address not in addresses(3)
     del kept
     assert address % 64 == 0 and (for_batches(*form) == 7).all()
+
+
+def test_dropping_a_batch_runs_no_python_code_that_could_swallow_a_ctrl_c():
+    array, events = for_batches((1 << 23,), np.dtype(np.uint8)), []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    del array
+    sys.setprofile(None)
+    assert "call" not in events
 
 
 def test_a_small_array_does_not_hold_a_large_block():
