@@ -53,10 +53,12 @@ def test_a_thousand_early_ends_leave_nothing_and_the_process_exits(tmp_path, dev
 
 
 OUTLIVES_THE_MODULES = """
-import ctypes, os, sys, shardload, torch
+import ctypes, functools, os, sys, shardload, torch
 ds, rows = shardload.open(sys.argv[1]), torch.utils.data.TensorDataset(torch.arange(500))
-loaders = [shardload.DataLoader(data, 50, True) for data in (ds, rows, list(range(500)))]
-loaders.append(shardload.DataLoader(ds, 50, sampler=range(500), collate_fn=list))
+loader_of = functools.partial(shardload.DataLoader, batch_size=50, device=sys.argv[2])
+loaders = [loader_of(data, shuffle=True) for data in (ds, rows, list(range(500)))]
+loaders.append(loader_of(ds, shuffle=True, cache="none"))
+loaders.append(loader_of(ds, sampler=range(500), collate_fn=list))
 loaders.append(shardload.RankBatchSampler(ds, 50))
 for loader in loaders:
     list(loader)
@@ -68,22 +70,25 @@ for module in list(sys.modules.values()):  # so Python empties them before it dr
 """
 
 
-def test_a_pass_that_is_dropped_late_in_the_exit_prints_nothing(tmp_path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_pass_that_is_dropped_late_in_the_exit_prints_nothing(tmp_path, device):
     numbered(tmp_path, 5000, 300, "500kB")
-    printed = python("-c", OUTLIVES_THE_MODULES, tmp_path / "5000.shards").stderr
+    printed = python("-c", OUTLIVES_THE_MODULES, tmp_path / "5000.shards", device).stderr
     assert not printed, printed
 
 
-def test_ctrl_c_ends_a_process_that_waits_for_batches(tmp_path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_ctrl_c_ends_a_process_that_waits_for_batches(tmp_path, device):
     numbered(tmp_path, 5000, 300, "500kB")
     script = (
         "import shardload, signal, sys\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # background jobs ignore it
-        "loader = shardload.DataLoader(shardload.open(sys.argv[1]), 2500, True)\n"
+        "ds, device = shardload.open(sys.argv[1]), sys.argv[2]\n"
+        "loader = shardload.DataLoader(ds, 2500, True, device=device, cache='none')\n"
         "print(len(list(loader)), flush=True)\n"
         "while True: list(loader)"
     )
-    arguments = [sys.executable, "-c", script, tmp_path / "5000.shards"]
+    arguments = [sys.executable, "-c", script, tmp_path / "5000.shards", device]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         try:
             assert child.stdout.readline() == b"2\n"
@@ -113,16 +118,17 @@ def interrupted_at(moment, work):
     return next(events) > moment
 
 ds = shardload.open(sys.argv[1])
-work = lambda: list(shardload.DataLoader(ds, 100, device="cpu"))
+work = lambda: list(shardload.DataLoader(ds, 100, device=sys.argv[2], cache="none"))
 work()
 print(sum(1 for _ in itertools.takewhile(lambda n: interrupted_at(n, work), itertools.count())))
 print(sum(len(x) for x, _ in work()))
 """
 
 
-def test_ctrl_c_at_any_call_of_a_pass_neither_hangs_it_nor_the_exit(tmp_path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_ctrl_c_at_any_call_of_a_pass_neither_hangs_it_nor_the_exit(tmp_path, device):
     numbered(tmp_path, 300)
-    arguments = [sys.executable, "-c", INTERRUPTED_ANYWHERE, tmp_path / "300.shards"]
+    arguments = [sys.executable, "-c", INTERRUPTED_ANYWHERE, tmp_path / "300.shards", device]
     ended = subprocess.run(arguments, capture_output=True, timeout=120, check=True)
     moments, samples = map(int, ended.stdout.split())
     assert moments > 200 and samples == 300
