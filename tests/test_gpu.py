@@ -66,6 +66,22 @@ def test_the_cache_holds_the_view_and_only_when_asked(tmp_path):
         del loader
 
 
+DROPPED_WHILE_FILLING = """
+import gc, shardload, sys, torch
+gc.disable()
+loader = shardload.DataLoader(shardload.open(sys.argv[1]), 10, cache="device")
+next(iter(loader))
+print(torch.cuda.memory_allocated() > 40e6)
+del loader
+print(torch.cuda.memory_allocated())
+"""
+
+
+def test_dropping_a_loader_frees_a_cache_that_was_still_filling(tmp_path):
+    numbered(tmp_path, 20_000, 500, "32MB")
+    assert python("-c", DROPPED_WHILE_FILLING, tmp_path / "20000.shards").stdout == "True\n0\n"
+
+
 @pytest.mark.parametrize("rows", [300, 5001])
 def test_a_full_cache_keeps_the_order_of_each_rank_and_of_a_resumed_pass(tmp_path, rows):
     ds, _ = numbered(tmp_path, rows, 4, "32MB")

@@ -227,3 +227,16 @@ def test_a_script_that_ends_in_the_middle_of_a_pass_exits(http, tmp_path):
         "next(batches)"
     )
     assert python("-c", script, f"{http.url}/ds", timeout=100).stderr == ""
+
+
+def test_a_dropped_data_set_is_freed_without_the_garbage_collector(http):
+    script = (
+        "import gc, shardload, sys, weakref\n"
+        "gc.disable()\n"
+        "ds = shardload.open(sys.argv[1])\n"
+        "reader = weakref.ref(ds._view.reader)\n"
+        "print(len(list(shardload.DataLoader(ds, 1000))))\n"
+        "del ds\n"
+        "print(reader())"
+    )
+    assert python("-c", script, f"{http.url}/ds").stdout == "12\nNone\n"

@@ -48,6 +48,7 @@ def prefetched(
     finally:
         pool.close()
         background.close()
+        failures.clear()  # their tracebacks hold this list, and would keep a device cache alive
 
 
 def finish(jobs: Iterable[Callable[[], None]], crew: Crew) -> None:
