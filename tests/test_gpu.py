@@ -82,18 +82,20 @@ def test_dropping_a_loader_frees_a_cache_that_was_still_filling(tmp_path):
     assert python("-c", DROPPED_WHILE_FILLING, tmp_path / "20000.shards").stdout == "True\n0\n"
 
 
-@pytest.mark.parametrize("rows", [300, 5001])
-def test_a_full_cache_keeps_the_order_of_each_rank_and_of_a_resumed_pass(tmp_path, rows):
+@pytest.mark.parametrize(("rows", "size"), [(300, 7), (5001, 7), (301, 1)])  # the last repeats
+def test_a_full_cache_keeps_the_order_of_each_rank_and_of_a_resumed_pass(tmp_path, rows, size):
     ds, _ = numbered(tmp_path, rows, 4, "32MB")
     options = {"shuffle": True, "seed": 1, "rank": 1, "world_size": 4}
-    ours, expected = RankBatchSampler(ds, 7, **options), RankBatchSampler(ds, 7, **options)
+    ours, expected = RankBatchSampler(ds, size, **options), RankBatchSampler(ds, size, **options)
     loader = DataLoader(ds, batch_sampler=ours, cache="device")
     for _ in range(3):
         assert [y.tolist() for _, y in loader] == list(expected)
     passing = iter(expected)
     next(passing), next(passing)
-    loader.load_state_dict(expected.state_dict())
-    assert [y.tolist() for _, y in loader] == list(passing)
+    resumed = RankBatchSampler(ds, size, **options)
+    for each in (loader, resumed):
+        each.load_state_dict(expected.state_dict())
+    assert [y.tolist() for _, y in loader] == list(resumed)
 
 
 def test_a_cache_that_does_not_fit_says_so(tmp_path):

@@ -116,9 +116,13 @@ def shuffled_on(device: torch.device, runs: Runs, room: float) -> Runs:
         return runs
     send, made_on = Transfer(device).send, [torch.cuda.current_stream(device)]
     listed = order.elsewhere(torch.arange(order.size, device=device), send)
+    ranks = runs.schedule.division.ranks
 
     def look_up(positions: np.ndarray) -> Any:
         keep_for_current_stream(listed, made_on)
+        first, last = int(positions[0]), int(positions[-1])
+        if last - first == ranks * (len(positions) - 1):  # always, but for a last step's repeats
+            return listed[first : last + 1 : ranks]
         return listed.index_select(0, send(positions))
 
     # A plan's indices would have to be kept safe for each stream that later runs are made on.

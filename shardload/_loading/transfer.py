@@ -126,9 +126,10 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
 
 def keep_for_current_stream(data: Any, unfinished: Sequence[torch.cuda.Stream] = ()) -> None:
     """Keep the stream that made this memory from reusing it while the caller's kernels read it."""
-    for stream in unfinished:
-        torch.cuda.current_stream(stream.device).wait_stream(stream)
-    streams: dict[torch.device, torch.cuda.Stream] = {}
+    streams = {made_on.device: torch.cuda.current_stream(made_on.device) for made_on in unfinished}
+    for made_on in unfinished:
+        if made_on != streams[made_on.device]:
+            streams[made_on.device].wait_stream(made_on)
     for tensor in tensors_in(data):
         if tensor.is_cuda and tensor.layout == torch.strided:
             if (device := tensor.device) not in streams:
