@@ -95,7 +95,11 @@ def test_a_full_cache_keeps_the_order_of_each_rank_and_of_a_resumed_pass(tmp_pat
     resumed = RankBatchSampler(ds, size, **options)
     for each in (loader, resumed):
         each.load_state_dict(expected.state_dict())
-    assert [y.tolist() for _, y in loader] == list(resumed)
+    rest, unbroken = [y.tolist() for _, y in loader], list(passing)
+    assert rest == list(resumed)
+    if size == 1:  # the last batch is a repeat, which a resumed pass takes from its remainder
+        del rest[-1], unbroken[-1]
+    assert rest == unbroken
 
 
 def test_a_cache_that_does_not_fit_says_so(tmp_path):
