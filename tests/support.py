@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parent.parent
 PUBLIC_DATA = Path(os.environ.get("SHARDLOAD_TEST_DATA", ROOT.parent / "shared" / "data"))
@@ -64,3 +65,7 @@ def torchrun(ranks, *arguments, **options):
     return python(
         *launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *arguments, **options
     )
+
+
+def exactly(device):
+    return torch.device(device, 0) if device == "cuda" else torch.device(device)

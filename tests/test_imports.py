@@ -9,6 +9,7 @@ from support import ROOT
 
 PACKAGE = ROOT / "shardload"
 COMMON = {"_checks", "_errors", "_machine", "_memory", "_pool", "_progress", "_stopping", "_text"}
+COMMON |= {"_turns"}
 #: Each of these may import those before it.
 LOADING = ["_store", "_order", "_nested", "_device", "_padding", "collate", "_codecs", "_data"]
 LOADING += ["transforms", "_sampling", "_parallel", "_engine", "_duplicates", "_frameworks"]

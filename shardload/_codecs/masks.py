@@ -4,14 +4,20 @@ The masks of a photo's objects follow one another, each as pairs of background a
 the columns. A mask of classes is its height and width, then a value and its count for each run.
 """
 
+from itertools import pairwise
+
 import numpy as np
+import pyarrow as pa
 import torch
 
 from shardload._device.kernels.paint import paint
 from shardload._device.transfer import Transfer, unpacked
 from shardload._errors import StorageError
-from shardload._store.fields import Ragged, offsets_of
+from shardload._store.fields import Ragged, as_arrow, offsets_of
 from shardload._store.shard import REMEDY
+from shardload._turns import out_of_turn
+
+_SHORT_OUTLINE, _PIXELS_PER_EDGE = 1 << 17, 32
 
 
 def masks_of(runs: Ragged, sizes: np.ndarray, to: Transfer) -> list[torch.Tensor]:
@@ -22,9 +28,8 @@ def masks_of(runs: Ragged, sizes: np.ndarray, to: Transfer) -> list[torch.Tensor
     if odd or (runs.values < 0).any() or (sizes < 1).any():
         raise StorageError(f"A shard is damaged: its masks do not fit their photos. {REMEDY}")
     shapes = np.column_stack([totals // pixels, sizes])
-    if to.device.type == "cuda":
-        return paint(edges[1:], shapes, to)
-    return [to.send(_painted(*pair)) for pair in zip(runs.rows(), shapes.tolist(), strict=True)]
+    by_row = None if to.device.type == "cuda" else _edges_by_row(edges, shapes)
+    return paint(edges[1:], shapes, to) if by_row is None else _painted(by_row, shapes)
 
 
 def class_masks(runs: Ragged, to: Transfer, stacked: bool) -> torch.Tensor | list[torch.Tensor]:
@@ -41,27 +46,49 @@ def class_masks(runs: Ragged, to: Transfer, stacked: bool) -> torch.Tensor | lis
         raise damaged
     if not len(runs):
         return []
-    # Told the size, a GPU need not be waited for.
-    flat = to.send(values).repeat_interleave(to.send(counts), output_size=int(totals.sum()))
+    with out_of_turn(to.device.type == "cpu"):
+        # Told the size, a GPU need not be waited for.
+        flat = to.send(values).repeat_interleave(to.send(counts), output_size=int(totals.sum()))
     return flat.view(len(runs), *shapes[0].tolist()) if stacked else unpacked(flat, shapes)
 
 
-def _painted(runs: np.ndarray, shape: list[int]) -> np.ndarray:
-    """Only the columns that an object spans are written."""
-    count, height, width = shape
-    masks = np.zeros(shape, np.uint8)
-    starts, lengths = offsets_of(runs)[1::2], runs[1::2]
-    if not count or not lengths.any():
-        return masks
-    starts, lengths = starts[lengths > 0], lengths[lengths > 0]
-    firsts = np.searchsorted(starts, np.arange(count + 1) * (height * width)).tolist()
-    for number, mask in enumerate(masks):
-        own = slice(firsts[number], firsts[number + 1])
-        if own.start < own.stop:
-            edges = np.column_stack([starts[own], starts[own] + lengths[own]]).ravel()
-            edges -= number * height * width
-            left, right = edges[0] // height, -(-edges[-1] // height)
-            spans = np.diff(edges, prepend=left * height, append=right * height)
-            values = (np.arange(len(spans)) % 2).astype(np.uint8)
-            mask[:, left:right] = np.repeat(values, spans).reshape(-1, height).T
-    return masks
+def _edges_by_row(edges: np.ndarray, shapes: np.ndarray) -> np.ndarray | None:
+    """Where the value changes along the rows, from where it does down the columns.
+
+    That is where a column differs from the one before, so the work grows with the objects'
+    outlines and not with their pixels. Each mask gets an empty last column, which ends its rows.
+    None for speckles or stripes, whose outlines would cost more than their pixels.
+    """
+    if len(edges) > (longest := max(_SHORT_OUTLINE, edges[-1] // _PIXELS_PER_EDGE)):
+        return None
+    heights, widths = np.repeat(shapes[:, 1:], shapes[:, 0], axis=0).T
+    firsts, widened = offsets_of(heights * widths), offsets_of(heights * (widths + 1))
+    spans = edges[1:].reshape(-1, 2)
+    spans = spans[spans[:, 0] < spans[:, 1]]
+    mask = firsts.searchsorted(spans[:, :1], "right") - 1
+    spans = spans + (widened - firsts)[mask]
+    # Sorted together, the ends of two sets of spans pair up into what lies in only one of them.
+    starts, stops = np.sort([spans, spans + heights[mask]], None).reshape(-1, 2).T
+    if (before := offsets_of(stops - starts))[-1] > longest:
+        return None
+    outline = np.repeat(starts - before[:-1], stops - starts) + np.arange(before[-1])
+    mask = widened.searchsorted(outline, "right") - 1
+    columns, rows = np.divmod(outline - widened[mask], heights[mask])
+    return np.sort(firsts[mask] + rows * widths[mask] + columns)
+
+
+def _painted(edges: np.ndarray, shapes: np.ndarray) -> list[torch.Tensor]:
+    """Arrow writes each pixel once, without the GIL, into memory that it has used before."""
+    from pyarrow.compute import run_end_decode  # slow to import, and tables do without
+
+    firsts = offsets_of(shapes.prod(axis=1)).tolist()
+    ends = np.append(edges, firsts[-1])
+    kept = np.flatnonzero(np.diff(ends, prepend=0))  # Arrow takes no empty runs
+    parts = [as_arrow(ends[kept]), as_arrow((kept % 2).astype(np.uint8))]
+    kind = pa.run_end_encoded(pa.int64(), pa.uint8())
+    runs = pa.Array.from_buffers(kind, firsts[-1], [None], children=parts)
+    photos = [runs[first:stop] for first, stop in pairwise(firsts)]
+    with out_of_turn():
+        buffers = [run_end_decode(each).buffers()[1] for each in photos]
+    pairs = zip(shapes.tolist(), buffers, strict=True)
+    return [torch.from_numpy(np.ndarray(shape, np.uint8, buffer)) for shape, buffer in pairs]

@@ -26,6 +26,22 @@ class Photo:
             return pictures.upright(self.file.data, self.orientation)
 
 
+@dataclass(frozen=True)
+class Jpeg:
+    """An upright, plain one. It waits for the step that scales a window of it."""
+
+    file: np.ndarray
+    shape: tuple[int, int, int]  # as its tensor would have
+
+    def window(self, top: int, left: int, height: int, width: int) -> np.ndarray:
+        """With the channels last, of which a fourth is padding. No row below it is decoded."""
+        from shardload._store import pictures
+
+        with checked([1]):
+            pixels = pictures.decode_plain(pictures.top_of(self.file.data, top + height))
+        return pixels[top : top + height, left : left + width]
+
+
 @contextmanager
 def checked(orientations: Iterable[int]) -> Iterator[None]:
     from shardload._store import pictures

@@ -23,6 +23,7 @@ from shardload._nested import map_tensors
 from shardload._store.fields import Field, Ragged
 from shardload._store.statistics import Stats
 from shardload._store.view import View
+from shardload._turns import out_of_turn
 
 _COST_FIELD = "cost"
 
@@ -138,8 +139,9 @@ class Shards(Source):
         # A GPU's decoder makes its own copy of the files.
         files = [field for field in self.fields if field.kind == "photo" and on_gpu]
         others = [field for field in self.fields if field not in files]
-        batch: dict[str, Any] = {**self.reader.read(others, rows, to.allocate, to.take)}
-        batch.update({field.name: self.reader.in_place(field, rows) for field in files})
+        with out_of_turn(self.reader.wants_notice):  # it may have to wait
+            batch: dict[str, Any] = {**self.reader.read(others, rows, to.allocate, to.take)}
+            batch.update({field.name: self.reader.in_place(field, rows) for field in files})
         columns = [self._column(field, batch, to) for field in self._selected]
         for number, field in enumerate(self._selected):
             if field in self._selected[:number]:  # or a transform would change both

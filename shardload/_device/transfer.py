@@ -16,6 +16,7 @@ from shardload._device.streams import Mark, aside, keep_for_current_stream, side
 from shardload._device.tiles import Tilewise
 from shardload._memory import for_batches
 from shardload._nested import map_tensors
+from shardload._turns import out_of_turn
 
 Array: TypeAlias = np.ndarray | torch.Tensor
 _STAGE_BYTES = 1 << 24
@@ -40,10 +41,8 @@ class Transfer:
     tilewise: Tilewise | None = None
     #: The GPU that decodes, if not `device`. torchvision rebuilds its decoder for each other one.
     decoder: torch.device | None = None
-    #: Whether photos may stay as the CPU's decoder lays them out, since they are scaled next.
-    keeps_channels_last: bool = False
-    #: If threads take turns at their Python, the lock that this one holds meanwhile.
-    turn: Any = None
+    #: Whether plain JPEGs are left to the next step, which decodes what it needs of them.
+    leaves_jpegs: bool = False
     _in_flight: list[torch.Tensor] = field(default_factory=list)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -89,19 +88,9 @@ class Transfer:
             try:
                 yield
             finally:
-                Mark(self.device).wait()
+                with out_of_turn(self.device.type == "cuda"):
+                    Mark(self.device).wait()
                 self._in_flight.clear()
-
-    @contextmanager
-    def out_of_turn(self) -> Iterator[None]:
-        """Around a long call that needs no GIL."""
-        if self.turn:
-            self.turn.release()
-        try:
-            yield
-        finally:
-            if self.turn:
-                self.turn.acquire()
 
     def _holds(self, array: np.ndarray) -> bool:
         return any(0 <= array.ctypes.data - t.data_ptr() < t.numel() for t in self._in_flight)

@@ -13,6 +13,7 @@ Work: TypeAlias = Literal["dense", "photos", "nvjpeg", "other"]
 _MAX_CORES = 16  # more only fight over the memory bus
 _MAX_THREADS = 12  # more only fight over the GIL
 _JPEG_THREADS = 3  # one has the GPU's one decoder, one waits for it, and one does the rest
+_FREE_THREADS = 4  # up to this many, those that decode on the CPU are rarely in each other's way
 _CPU_THREADS, _GPU_THREADS = 2, 4  # for dense rows, or three if that uses more of the cores
 
 _CPU_RUN_BYTES = 1 << 23, 24_000_000  # the least, and the most for each core that works on it
@@ -33,8 +34,7 @@ class Budget:
     threads: int
     cores_each: int = 1
     run_bytes: float = 0
-    #: Threads that make many short torch calls lose half their time in handing over the GIL. These
-    #: take turns instead, except while they decode.
+    #: Whether they take turns at their Python: see `_turns.py`.
     by_turns: bool = False
 
     @property
@@ -55,9 +55,10 @@ def budget_for(num_workers: int, gpu_memory: int, work: Work) -> Budget:
         budget = Budget(min(threads, count), max(1, cores // count))
     elif work == "nvjpeg":
         budget = Budget(min(threads, _JPEG_THREADS), by_turns=True)
+    elif work == "photos":  # decoding needs no GIL
+        budget = Budget(threads, by_turns=threads > _FREE_THREADS)
     else:
-        free = num_workers or work == "photos"  # decoding needs no GIL
-        budget = Budget(threads if free else min(threads, _MAX_THREADS))
+        budget = Budget(threads if num_workers else min(threads, _MAX_THREADS))
     return replace(budget, run_bytes=_run_bytes(budget, gpu_memory, work))
 
 

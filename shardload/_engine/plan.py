@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from shardload._data.shards import Shards, as_stored, shards_in
+from shardload._data.shards import Shards, as_stored, only_shards, shards_in
 from shardload._data.source import Source
 from shardload._device import gpus
 from shardload._device.jpeg import has_gpu_decoder
@@ -62,7 +62,7 @@ def make_plan(
     arguments = request.torch_arguments
     work = _work(shards, bool(gpu_memory) and request.decode == "auto")
     budget = budget_for(arguments["num_workers"], gpu_memory, work)
-    scales = on_host and _scales_all_photos(pipeline, shards)
+    scales = on_host and only_shards(source) and _scales_all_photos(pipeline, shards)
     return Plan(
         source,
         route,
@@ -79,11 +79,15 @@ def make_plan(
 
 
 def _scales_all_photos(pipeline: Pipeline, shards: Sequence[Shards]) -> bool:
-    """As its first step, which leaves new pictures with their channels first."""
-    photos = [number for number, part in enumerate(pipeline.parts) if part.role == "picture"]
-    apart = all(each.photos and not each.reader.schema.details.get("size") for each in shards)
+    """As its first step. Only that can take a `Jpeg`, so no other field may have one."""
     scales = pipeline.batched and type(pipeline.steps[0]) in (Resize, RandomResizedCrop)
-    return bool(scales and shards) and apart and photos == [0]
+    pictures = [number for number, part in enumerate(pipeline.parts) if part.role == "picture"]
+    alone_and_apart = all(
+        [number for number, field in enumerate(each.described) if field.kind == "photo"] == [0]
+        and not each.reader.schema.details.get("size")
+        for each in shards
+    )
+    return bool(scales and shards) and alone_and_apart and pictures == [0]
 
 
 def _within_remote_cache(budget: Budget, shards: Sequence[Shards]) -> Budget:

@@ -27,6 +27,7 @@ from shardload._order.permutation import Permutation
 from shardload._order.schedule import Run
 from shardload._sampling.runs import Runs, ScheduledRuns
 from shardload._stopping import pause
+from shardload._turns import in_turn
 
 _MAX_STEPS = 2048  # in a run, whose batches are all cut at once
 _HEAD_START = 0.02  # seconds for the first batch, before a route is filled beside the pass
@@ -133,19 +134,19 @@ class Reading:
 
     def _prepare(self, find_run: FindRun) -> tuple[list[Share], list[Step]]:
         """In a thread. What it returns is complete."""
-        run, source = find_run(), self.plan.source
-        if self.runs.ahead and any(each.reader.wants_notice for each in shards_in(source)):
-            for leaf, _, indices in source.locate(self.runs.ahead(run.positions)):
-                if isinstance(leaf, Shards):
-                    leaf.ask_ahead(indices)
-        shares = stages.shared_out(self.plan, run, self.key)
-        for share in shares:
-            share.to.turn = self._turn if self.plan.budget.by_turns else None
-            with share.to.on_side_stream(), share.to.turn or nullcontext():
-                stages.read(self.plan, share)
-                stages.transform(self.plan, share)
-        self.learnt.note(shares)
-        return shares, stages.cut_into_steps(shares)
+        with in_turn(self._turn if self.plan.budget.by_turns else None):
+            run, source = find_run(), self.plan.source
+            if self.runs.ahead and any(each.reader.wants_notice for each in shards_in(source)):
+                for leaf, _, indices in source.locate(self.runs.ahead(run.positions)):
+                    if isinstance(leaf, Shards):
+                        leaf.ask_ahead(indices)
+            shares = stages.shared_out(self.plan, run, self.key)
+            for share in shares:
+                with share.to.on_side_stream():
+                    stages.read(self.plan, share)
+                    stages.transform(self.plan, share)
+            self.learnt.note(shares)
+            return shares, stages.cut_into_steps(shares)
 
     def _from_cache(self) -> Iterator[Step]:
         """A run is a few kernels on the caller's stream. Threads would only add their hand-offs."""

@@ -14,6 +14,7 @@ from shardload._device.transfer import Transfer
 from shardload._engine.plan import Plan
 from shardload._nested import tensors_in
 from shardload._order.schedule import Run
+from shardload._turns import out_of_turn
 from shardload.transforms._base import Draws
 
 _MEASURED_SAMPLES = 16
@@ -59,7 +60,9 @@ def read(plan: Plan, share: Share) -> None:
 
 def transform(plan: Plan, share: Share) -> None:
     if plan.steps_while_reading < plan.pipeline.batched:
-        share.columns = plan.pipeline.ahead(share.columns, share.draws, plan.steps_while_reading)
+        done = plan.steps_while_reading
+        with out_of_turn(share.to.device.type == "cpu"):
+            share.columns = plan.pipeline.ahead(share.columns, share.draws, done)
         share.bytes = max(share.bytes, _bytes(share.columns))
 
 
@@ -90,13 +93,14 @@ def handed_over(
 
 
 def _scaled_few_by_few(plan: Plan, share: Share) -> list[Values]:
-    """A whole run of decoded photos would take hundreds of megabytes, all freshly faulted in."""
+    """A whole run's masks, or photos that are no plain JPEGs, would take hundreds of megabytes."""
 
     def scaled(few: np.ndarray) -> list[Values]:
         columns = plan.source.read(share.indices[few], share.to)
         return plan.pipeline.apply(range(1), columns, share.draws.of(few))
 
-    return in_pieces(scaled, np.arange(len(share.indices)), _PHOTO_BYTES, share.to.device)
+    with out_of_turn():
+        return in_pieces(scaled, np.arange(len(share.indices)), _PHOTO_BYTES, share.to.device)
 
 
 def _draws_by_step(shares: Sequence[Share]) -> Iterator[list[Draws]]:

@@ -129,6 +129,12 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
+def as_arrow(values: np.ndarray) -> pa.Array:
+    """`pa.array` would import pandas."""
+    buffer = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
+
+
 def as_numbers(values: np.ndarray, field: Field) -> np.ndarray:
     """Stored values in a type that NumPy can calculate with."""
     if field.type == "bfloat16":

@@ -17,6 +17,8 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, UnidentifiedImageError, features
 
+from shardload._memory import fresh
+
 MAX_PIXELS = 178_956_970  # where Pillow stops too, unless a program has told it not to
 #: Pillow knows more, but some of those start other programs, and few are ever trained on.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
@@ -34,6 +36,8 @@ TURNS = {
 }
 #: The JPEG markers that a length follows. Past any other, we might read another size than libjpeg.
 _SEGMENTS = {*range(0xC0, 0xD0), *range(0xDA, 0xFF)}
+_PROGRESSIVE = 0xC2
+_LEAST_SIDE = 16  # of a plain JPEG
 DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error)
 
 
@@ -87,49 +91,69 @@ def upright(data: bytes | memoryview, orientation: int) -> Image.Image:
 
 def is_plain_jpeg(data: memoryview) -> bool:
     """Whether this is the 8-bit grey or YCbCr JPEG that every decoder reads alike."""
-    return plain_size(data) is not None
+    return _plain_frame(data) is not None
 
 
 def plain_size(data: memoryview) -> tuple[int, int] | None:
     """Height and width, if it is such a JPEG."""
-    at, size = 2, None
+    return None if (at := _plain_frame(data)) is None else _size_in(data, at)
+
+
+def top_of(data: memoryview, rows: int) -> memoryview:
+    """A plain JPEG that starts with the same `rows` rows, and may end soon after them.
+
+    Only the height in its header is changed: libjpeg then skips the data that is left over.
+    """
+    at, rows = _plain_frame(data), max(_LEAST_SIDE, rows + 2)  # colours blend with the next pair's
+    if at is None or data[at + 1] == _PROGRESSIVE or rows >= _size_in(data, at)[0]:
+        return data
+    struct.pack_into(">H", shorter := bytearray(data), at + 5, rows)
+    return memoryview(shorter)
+
+
+def decode_plain(data: memoryview) -> np.ndarray:
+    """Like `decode` for a plain JPEG, but unturned, and mostly with a fourth channel of padding.
+
+    `decode` holds the GIL while it parses the header, and copies the pixels out twice.
+    """
+    if (size := plain_size(data)) and _has_turbo():
+        pixels = fresh((*size, 4), np.dtype(np.uint8))
+        image = Image.frombuffer("RGBX", size[::-1], pixels, "raw", "RGBX", 0, 1)
+        with suppress(*DAMAGE):  # `decode` will name it
+            image.frombytes(data, "jpeg", "RGBX", "")
+            if image.readonly:  # or else Pillow has written to a copy
+                return pixels
+    return decode(data, 1)
+
+
+def _plain_frame(data: memoryview) -> int | None:
+    """Where the segment with a plain JPEG's size starts."""
+    at, frame = 2, None
     if data[:2] != b"\xff\xd8":
         return None
     while at + 20 < len(data) and data[at] == 0xFF and data[at + 1] in _SEGMENTS:
         marker = data[at + 1]
         if marker == 0xDA:  # the pixels start
-            return size
+            return frame
         if marker == 0xEE and data[at + 4 : at + 9] == b"Adobe" and data[at + 15] != 1:
             return None
-        if marker in (0xC0, 0xC1, 0xC2):
+        if marker in (0xC0, 0xC1, _PROGRESSIVE):
             bits, height, width, channels, first = struct.unpack_from(">BHHBB", data, at + 4)
             sampling = bytes(data[at + 11 : at + 10 + 3 * channels : 3])
             plain = (
                 bits == 8
-                and min(height, width) >= 16
+                and min(height, width) >= _LEAST_SIDE
                 and height * width <= MAX_PIXELS
                 and first != ord("R")
                 and sampling in (b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")
             )
-            size = (height, width) if plain else None
+            frame = at if plain else None
         at += 2 + (data[at + 2] << 8 | data[at + 3])
     return None
 
 
-def decode_plain(data: memoryview, out: np.ndarray) -> bool:
-    """Into uint8 of its `plain_size` and four channels, of which the last is padding.
-
-    `decode` gives the same pixels, but holds the GIL while it parses the header and copies them
-    out twice. If this returns False, ask that.
-    """
-    if not _has_turbo():
-        return False
-    image = Image.frombuffer("RGBX", out.shape[1::-1], out, "raw", "RGBX", 0, 1)
-    try:
-        image.frombytes(data, "jpeg", "RGBX", "")
-    except DAMAGE:
-        return False
-    return bool(image.readonly)  # or else Pillow has written to a copy
+def _size_in(data: memoryview, frame: int) -> tuple[int, int]:
+    return struct.unpack_from(">HH", data, frame + 5)
 
 
 @cache

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from shardload._codecs.stored import Jpeg
 from shardload._data.detection import target_part
 from shardload._data.parts import PLACES, Part, channels_last
 from shardload._data.values import delivered, first_sample
@@ -111,7 +112,7 @@ def sizes_of(images: Images, user: object) -> np.ndarray:
     """Each picture's height and width."""
     dense = isinstance(images, torch.Tensor)
     for image in images[:1] if dense else images:
-        shape = tuple(image.shape) if isinstance(image, torch.Tensor) else ()
+        shape = tuple(image.shape) if isinstance(image, torch.Tensor | Jpeg) else ()
         if len(shape) != 3 or channels_last(shape):
             raise UsageError(
                 f"{user} takes pictures of shape (channels, height, width), and a sample is"

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from shardload._codecs.stored import Jpeg
 from shardload._data.parts import Part
 from shardload._data.values import cut
 from shardload._device.kernels.reframe import reframe, takes
 from shardload._device.transfer import beside, unpacked
-from shardload.transforms import _pixels
+from shardload.transforms import _jpegs, _pixels
 from shardload.transforms._images import Images
 from shardload.transforms._keypoints import mirror_partners
 from shardload.transforms._roles import BySample, Move
@@ -27,6 +28,8 @@ class Reframe(Move):
     one_size: bool
 
     def pictures(self, images: Images) -> Images:
+        if isinstance(images, list) and any(isinstance(image, Jpeg) for image in images):
+            return _jpegs.scaled(images, self.windows, self.outputs, self.style, self.one_size)
         if self._suits_kernel(images):
             cubic, fill = self.style.interpolation == "bicubic", int(self.style.fill)
             flat, shapes = reframe(images, self.windows, self.outputs, cubic=cubic, fill=fill)

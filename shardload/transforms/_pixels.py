@@ -106,32 +106,11 @@ def _cut(images: torch.Tensor, windows: np.ndarray, style: Style) -> torch.Tenso
 
 
 def _scaled(images: torch.Tensor, size: Sequence[int], mode: str) -> torch.Tensor:
-    if _are_padded_bytes(images) and size[1] > 1:  # without AVX2, torch gets one column wrong
-        return _scaled_padded(images, size, mode)
     if images.dtype in (torch.float32, torch.float64) or (
         images.is_cpu and images.dtype == torch.uint8
     ):
         return functional.interpolate(images, size, mode=mode, antialias=True)
     return _as_type(_scaled(images.float(), size, mode), images.dtype)
-
-
-def _are_padded_bytes(images: torch.Tensor) -> bool:
-    """Three channels in four bytes a pixel, as the CPU's decoder writes them."""
-    if not (images.is_cpu and images.dtype == torch.uint8 and images.stride()[1::2] == (1, 4)):
-        return False
-    ends = int(images.storage_offset()), images.stride(2), images.untyped_storage().nbytes()
-    return images.shape[1] == 3 and not any(end % 4 for end in ends)
-
-
-def _scaled_padded(images: torch.Tensor, size: Sequence[int], mode: str) -> torch.Tensor:
-    """torch scales in that layout, and its own copies to and from it take longer than scaling."""
-    count, _, height, width = images.shape
-    padded = images.as_strided(
-        (count, height, width, 4), (images.stride(0), images.stride(2), 4, 1)
-    )
-    packed = torch.from_numpy(np.ascontiguousarray(padded.numpy())).permute(0, 3, 1, 2)
-    scaled = functional.interpolate(packed, size, mode=mode, antialias=True)
-    return torch.from_numpy(np.ascontiguousarray(scaled.numpy()[:, :3]))
 
 
 def _scaled_windows(images: torch.Tensor, windows: torch.Tensor, size: list[int]) -> torch.Tensor:

@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ from pictures import (
 from PIL import Image, ImageOps
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
-from support import DEVICES, ROOT, public, python
+from support import DEVICES, ROOT, exactly, public, python
 
 import shardload
 from shardload import DataLoader, RankBatchSampler, StorageError
@@ -35,6 +36,7 @@ from shardload._codecs.masks import masks_of
 from shardload._device import jpeg
 from shardload._device.kernels import paint
 from shardload._device.transfer import Transfer
+from shardload._engine import budget
 from shardload._sources.coco.masks import mask_of
 from shardload._store.fields import Field, Ragged, offsets_of
 
@@ -117,12 +119,64 @@ def test_any_mask_survives_either_rle(device, stacks):
 
     rows = [np.concatenate([stored(*pair) for pair in enumerate(stack)]) for stack in stacks]
     runs = Ragged.of(rows, Field("masks", "int32", kind="list"))
-    transfer = Transfer(torch.device(device, 0) if device == "cuda" else torch.device(device))
+    transfer = Transfer(exactly(device))
     with transfer.on_side_stream():
         masks = masks_of(runs, np.tile([5, 7], (len(rows), 1)), transfer)
         shapes = np.tile([3, 5, 7], (len(rows), 1))
         summed = paint._twin(offsets_of(runs.values)[1:], shapes, transfer)
     assert_same([masks, summed], [[torch.from_numpy(stack) for stack in stacks]] * 2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("share", [0, 0.02, 0.5, 0.99, 1])
+def test_masks_of_many_sizes_are_painted_as_their_runs_say(device, share):
+    random = np.random.default_rng(0)
+    shapes = np.array([(2, 1, 1), (0, 9, 9), (3, 40, 900), (1, 700, 2), (4, 33, 47), (2, 1, 5)])
+    expected = [(random.random(shape) < share).astype(np.uint8) for shape in shapes]
+    expected[2][1], expected[2][2] = np.arange(900) % 2, np.arange(40)[:, None] % 2
+    rows = [
+        [n for mask in masks for n in mask_of(run_lengths(mask), mask.shape, pytest.fail).runs]
+        for masks in expected
+    ]
+    for some in (slice(None), slice(1, 2), slice(0)):
+        runs = Ragged.of(rows[some], Field("masks", "int32", kind="list"))
+        found = masks_of(runs, shapes[some, 1:], to := Transfer(exactly(device)))
+        summed = paint._twin(offsets_of(runs.values)[1:], shapes[some], to)
+        assert_same([found, summed], [[*map(torch.from_numpy, expected[some])]] * 2)
+        assert all(masks.is_contiguous() for masks in found)
+
+
+@pytest.mark.parametrize("width", [1, 8, 0])
+def test_stripes_and_speckles_take_no_more_memory_than_their_runs_and_pixels(width):
+    mask = np.random.default_rng(0).integers(0, 2, (1000, 1200), np.uint8)
+    if width:
+        mask[:] = np.arange(1200) // width % 2
+    row = mask_of(run_lengths(mask), mask.shape, pytest.fail).runs
+    runs = Ragged.of([row], Field("masks", "int32", kind="list"))
+    tracemalloc.start()
+    (found,) = masks_of(runs, np.array([mask.shape]), Transfer())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.array_equal(found[0], mask) and peak < 2 * mask.nbytes + 20 * len(row)
+
+
+def test_painting_masks_does_not_import_pandas(root, ds):
+    code = "import sys, shardload; shardload.open(sys.argv[1])[0]; print('pandas' in sys.modules)"
+    assert "masks" in ds[0][1]
+    assert python("-c", code, root.with_suffix(".shards")).stdout.strip() == "False"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("step", [None, T.RandomResizedCrop(20), T.RandomHorizontalFlip()])
+def test_threads_that_take_turns_give_the_same_batches(ds, device, step, monkeypatch):
+    def batches(cores):
+        monkeypatch.setattr(budget, "usable_cores", lambda: cores)
+        options = {"transform": step, "device": device, "decode": "cpu", "seed": 0}
+        loader = DataLoader(ds.subset(np.arange(70) % 7), 2, shuffle=True, **options)
+        assert f"threads:    {cores}" in loader.describe()
+        return list(loader)
+
+    assert_same(batches(16), batches(1))
 
 
 @pytest.mark.parametrize("turn", range(1, 9))

@@ -14,6 +14,8 @@ from torchvision.transforms.v2 import functional as F
 import shardload
 from shardload import DataLoader
 from shardload import transforms as T
+from shardload._codecs.stored import Jpeg
+from shardload._store import pictures
 
 KINDS = {
     "plain.jpg": (scene(90, 120), {"subsampling": 0}),
@@ -116,3 +118,57 @@ def test_the_cpus_quick_way_gives_the_pixels_of_pillow_and_torchvision(tmp_path,
             expected = F.resize(original, size, v2.InterpolationMode(mode)) if step else original
             # torchvision scales in floats on some processors, and so rounds otherwise.
             assert image.is_contiguous() and (image.int() - expected).abs().max() <= bool(step)
+
+
+@pytest.mark.parametrize(
+    ("mode", "how"),
+    [
+        *(("RGB", {"subsampling": n}) for n in range(3)),
+        ("L", {}),
+        ("RGB", {"progressive": True}),
+        ("RGB", {"restart_marker_rows": 1}),
+        ("RGB", {"restart_marker_blocks": 2, "optimize": True}),
+    ],
+    ids=str,
+)
+def test_the_top_of_a_jpeg_decodes_to_the_same_pixels(tmp_path, capfd, mode, how):
+    noise = np.random.default_rng(0).integers(0, 256, (75, 37, 3), np.uint8)
+    path = save(Image.fromarray(noise).convert(mode), tmp_path / "a.jpg", **how)
+    file, whole = np.fromfile(path, np.uint8), np.array(Image.open(path).convert("RGB"))
+    for rows in range(1, 76):
+        assert np.array_equal(Jpeg(file, (3, 75, 37)).window(0, 0, rows, 37)[..., :3], whole[:rows])
+    decoded = pictures.decode_plain(pictures.top_of(file.data, 30))
+    assert len(decoded) == (75 if "progressive" in how else 32)
+    assert file.tobytes() == path.read_bytes() and not capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "step", [T.RandomResizedCrop((9, 1)), T.RandomResizedCrop(32), T.Resize(20)]
+)
+def test_a_jpeg_is_scaled_like_a_png_of_its_pixels(tmp_path, step):
+    random = np.random.default_rng(0)
+    for n in range(40):
+        noise = random.integers(0, 256, (16 + 5 * n, 150 - 3 * n, 3), np.uint8)
+        path = save(Image.fromarray(noise), tmp_path / "jpegs" / f"{n:02}.jpg", subsampling=n % 3)
+        save(Image.open(path), tmp_path / "pngs" / f"{n:02}.png")
+    options = {"transform": step, "device": "cpu", "seed": 0}
+    jpegs, pngs = (
+        next(iter(DataLoader(shardload.convert(tmp_path / name), 40, **options)))[0]
+        for name in ("jpegs", "pngs")
+    )
+    assert type(jpegs) is type(pngs)
+    assert all((a.int() - b).abs().max() <= 1 for a, b in zip(jpegs, pngs, strict=True))
+
+
+def test_a_damaged_jpeg_is_an_error_when_it_is_scaled(tmp_path):
+    file = np.fromfile(save(scene(200, 200), tmp_path / "a.jpg"), np.uint8)
+    with pytest.raises(shardload.StorageError, match="stored photo is damaged"):
+        Jpeg(file[: len(file) // 3], (3, 200, 200)).window(0, 0, 190, 200)
+
+
+def test_a_joined_sets_second_photo_is_decoded_though_only_the_first_is_scaled(tmp_path):
+    paths = [save(scene(20 + n, 30), tmp_path / f"{n}.jpg") for n in range(3)]
+    captioned = shardload.convert([(path, "text") for path in paths], tmp_path / "a")
+    pairs = shardload.convert([(path, path) for path in paths], tmp_path / "b")
+    ((first, second),) = DataLoader(captioned + pairs, 6, transform=T.Resize((8, 8)), device="cpu")
+    assert first.shape == (6, 3, 8, 8) and second[5].equal(chw(Image.open(paths[2])))

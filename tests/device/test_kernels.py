@@ -1,26 +1,20 @@
 """Each kernel against its twin, and the twins against NumPy."""
 
-from itertools import cycle
-
 import numpy as np
 import pytest
 import torch
-from support import DEVICES
+from support import DEVICES, exactly
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as F
 
 from shardload._device.driver import Unavailable
 from shardload._device.jpeg import through_host
-from shardload._device.kernels import compiling, gather, paint, reframe, shuffle, tone
-from shardload._device.transfer import Transfer, unpacked
+from shardload._device.kernels import compiling, gather, reframe, shuffle, tone
+from shardload._device.transfer import unpacked
 from shardload._order.permutation import Permutation
 from shardload.transforms import GaussianBlur
 from shardload.transforms._base import Draws
 from shardload.transforms._colour import toned
-
-
-def exactly(device):
-    return torch.device(device, 0) if device == "cuda" else torch.device(device)
 
 
 @pytest.mark.parametrize("name", ["blur", "gather", "paint", "reframe", "shuffle", "tone"])
@@ -82,19 +76,6 @@ def test_reframe_is_within_a_grey_level_of_torchvision(mode, channels):
         expected = F.resize(cut, output, InterpolationMode(mode)).clamp(0, 255)
         difference = (expected.flip(-1) if flip else expected) - found.cpu()
         assert difference.abs().max() <= (0 if window[2:] == output else 0.52)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_masks_of_many_sizes_are_painted_as_their_runs_say(device):
-    random = np.random.default_rng(0)
-    shapes = np.array([(2, 1, 1), (0, 9, 9), (3, 40, 900), (1, 700, 2), (4, 33, 47), (0, 1, 5)])
-    expected = [random.random(shape) < share for shape, share in zip(shapes, cycle([0.5, 0, 0.99]))]
-    lengths = []
-    for mask in (mask for masks in expected for mask in masks):
-        changes = np.flatnonzero(np.diff(mask.T.ravel(), prepend=False))
-        lengths += np.diff([0, *changes, mask.size]).tolist() + [0] * (1 - len(changes) % 2)
-    found = paint.paint(np.cumsum(lengths), shapes, Transfer(exactly(device)))
-    assert all(np.array_equal(a.cpu(), b) for a, b in zip(found, expected, strict=True))
 
 
 @pytest.mark.gpu

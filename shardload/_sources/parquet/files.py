@@ -15,8 +15,9 @@ import pyarrow as pa
 from shardload._errors import ShardloadError, UsageError
 from shardload._sources.parquet import metadata
 from shardload._sources.parquet.layout import Member
-from shardload._sources.table.cells import Cells, as_arrow
+from shardload._sources.table.cells import Cells
 from shardload._store import manifest
+from shardload._store.fields import as_arrow
 from shardload._store.manifest import Schema
 from shardload._text import listing, show_size
 

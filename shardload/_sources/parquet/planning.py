@@ -20,12 +20,11 @@ from shardload._sources.parquet.layout import Layout
 from shardload._sources.parquet.typed import TypedRows
 from shardload._sources.protocol import Batches, Job, Plan, Task
 from shardload._sources.table import planner
-from shardload._sources.table.cells import as_arrow
 from shardload._sources.table.following import without_pictures
 from shardload._sources.table.options import SHAPING
 from shardload._sources.table.settings import Settings, advised, like_schema
 from shardload._sources.table.spelling import Reading
-from shardload._store.fields import Field
+from shardload._store.fields import Field, as_arrow
 from shardload._store.manifest import Schema
 from shardload._text import plural
 

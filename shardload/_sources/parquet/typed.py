@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 
 from shardload._errors import UsageError
 from shardload._sources.table.block import NO_DATE, Block, Parsed, parse_cells, without
-from shardload._sources.table.cells import Cells, as_arrow, flags_of, values_of
+from shardload._sources.table.cells import Cells, flags_of, values_of
 from shardload._sources.table.spelling import Missing, Reading
-from shardload._store.fields import Column, Field, Ragged, offsets_of
+from shardload._store.fields import Column, Field, Ragged, as_arrow, offsets_of
 
 types = pa.types
 

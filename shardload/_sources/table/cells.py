@@ -102,8 +102,3 @@ def flags_of(array: pa.Array) -> np.ndarray:
 
 def matching(strings: pa.Array, pattern: str) -> np.ndarray:
     return flags_of(pc.match_substring_regex(strings, pattern))
-
-
-def as_arrow(values: np.ndarray) -> pa.Array:
-    buffer = pa.py_buffer(np.ascontiguousarray(values))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
