@@ -14,6 +14,7 @@ from shardload._data.owner import shards_of
 from shardload._doctor.finding import Finding
 from shardload._errors import ShardloadError
 from shardload._order.permutation import derive
+from shardload._sampling.ranks import from_all_ranks
 from shardload._text import listing, plural
 
 _CHECKS_MAY_TAKE = timedelta(hours=1)  # each has a deadline of its own, and one rank does many
@@ -33,9 +34,8 @@ def on_all_ranks(
         timeout = timedelta(seconds=max(60, deadline))
         dist.init_process_group("gloo", timeout=timeout, rank=rank, world_size=size)
         patient: Any = dist.new_group(timeout=_CHECKS_MAY_TAKE)
-        reports: list[Any] = [None] * dist.get_world_size()
         mine = (socket.gethostname(), *examine(), _view(location, split))
-        dist.all_gather_object(reports, mine, patient)
+        reports = from_all_ranks(mine, patient)
     except (RuntimeError, ValueError) as error:  # torch.distributed's errors derive from these
         remedy = (
             "Check that every node was started, that MASTER_ADDR and its port can be reached, and"

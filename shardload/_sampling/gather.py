@@ -12,7 +12,7 @@ from shardload._device import gpus
 from shardload._errors import UsageError
 from shardload._nested import map_tensors
 from shardload._sampling.epochs import Epochs, Pass
-from shardload._sampling.ranks import group_is_live
+from shardload._sampling.ranks import from_all_ranks, group_is_live
 
 
 class _Share(NamedTuple):
@@ -29,9 +29,8 @@ def gather(epochs: Epochs, latest: Pass | None, outputs: Any, device: torch.devi
             raise UsageError(
                 f"gather needs a process group of the {ranks} ranks that share the data."
             )
-        mine, shares = shares[0], shares * ranks
         with gpus.selected(device):
-            dist.all_gather_object(shares, mine, group=epochs.group)
+            shares = from_all_ranks(shares[0], epochs.group)
     for rank, share in enumerate(shares):
         if share.problem:
             raise UsageError(f"gather, on rank {rank}: {share.problem}")

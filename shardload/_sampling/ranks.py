@@ -3,9 +3,11 @@
 Everything is asked late, because loaders are often built before the process group.
 """
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from shardload._device import gpus
@@ -70,6 +72,17 @@ def doubt_about_ranks() -> str | None:
 
 def group_is_live() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def from_all_ranks(mine: Any, group: Any) -> list[Any]:
+    """What each rank of the group gives, in the ranks' order."""
+    given: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(given, mine, group)
+    if torch.__version__ < "2.8":
+        # Gloo's thread needs the GIL to free the tensors, and destroy_process_group, which often
+        # comes next, holds the GIL while it waits for that thread. There is no event to wait on.
+        time.sleep(0.05)
+    return given
 
 
 def world() -> Ranks:

@@ -30,6 +30,11 @@ def test_training_and_validation_do_not_depend_on_the_number_of_ranks(tmp_path):
             assert ranks == 1 or "disagree on the order" in result["other seeds"]
 
 
+def test_a_job_may_end_right_after_gather(tmp_path):
+    python(JOBS / "ending.py", tmp_path)
+    assert written(tmp_path, 0, 1) == [[list(range(9))] * 40] * 2
+
+
 def test_a_killed_job_resumes_on_fewer_ranks(tmp_path):
     ds, _ = numbered(tmp_path, 203)
     assert torchrun(3, JOBS / "checkpointed.py", tmp_path, 8, 4, check=False).returncode
