@@ -84,3 +84,7 @@ def describe_machine(device="cpu"):
         f"{name} {importlib.metadata.version(name)}" for name in ("torch", "numpy", "pyarrow")
     ]
     print(", ".join(parts))
+
+
+def with_children(pid):
+    return [pid, *map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())]

@@ -15,13 +15,12 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from common import DATA, describe_machine, private_mb
+from common import DATA, describe_machine, private_mb, with_children
 from wide_csv import ROWS, short_csv, wide_csv
 
 MIXED_ROWS, SHORT_ROWS = 10_000_000, 50_000
@@ -58,10 +57,6 @@ def mixed_csv(rows):
             options = pyarrow.csv.WriteOptions(include_header=not start)
             pyarrow.csv.write_csv(pa.table(columns), file, options)
     return path.with_suffix(".tmp").rename(path)
-
-
-def with_children(pid):
-    return [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
 def measure(*arguments):

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from common import DATA, alternate, describe_machine, report
+from common import DATA, alternate, describe_machine, report, with_children
 
 from shardload._converter.convert import convert
 
@@ -94,7 +94,7 @@ def source_of(kind, rows):
 def own_mb(pid):
     """With the pages that forks share counted once."""
     total = 0
-    for each in [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]:
+    for each in with_children(pid):
         lines = Path(f"/proc/{each}/smaps_rollup").read_text().splitlines()
         total += sum(int(x.split()[1]) for x in lines if x.startswith(("Pss_Anon", "Pss_Shmem")))
     return total * 1.024e-3
