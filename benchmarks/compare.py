@@ -69,15 +69,15 @@ def compare(contenders, work, device, cores, options):
         notes = [f"{setting.workers} workers"] * PEERS[each.peer].tuned
         notes += ["GPU decoding"] * setting.gpu_decodes
         if options.costs:
-            notes.append(costs(each.peer, work, setting, cores, options.seconds))
+            notes.append(costs(each.peer, work, setting, cores, options))
         print(f"  {each.peer:18}{figures}  {', '.join(notes)}", flush=True)
     return medians
 
 
-def costs(peer, work, setting, cores, seconds):
-    fresh = Contender(peer)
+def costs(peer, work, setting, cores, options):
+    fresh = Contender(peer, options.patience)
     fresh.ask("keep_to", CORES[:cores]).answer()
-    found = fresh.ask("costs", work, setting, seconds).answer()
+    found = fresh.ask("costs", work, setting, options.seconds).answer()
     fresh.end()
     return f"first batch {found[0] * 1e3:,.0f} ms, {found[1] / 1e6:,.0f} MB" if found else "failed"
 
@@ -109,6 +109,7 @@ def main():
     parser.add_argument("--wide-rows", type=int, default=100_000, help="each peer stores a copy")
     parser.add_argument("--seconds", type=float, default=1)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--patience", type=float, default=200, help="seconds to wait for a peer")
     parser.add_argument("--costs", action="store_true", help="also memory and the first batch")
     parser.add_argument("--json", type=Path, help="write the median speeds here, for chart.py")
     options = parser.parse_args()
@@ -119,7 +120,8 @@ def main():
     if usual != "cpu":
         print(f"The host-to-GPU link carries {link_speed(usual) / 1e9:.1f} GB/s.")
     DATA.mkdir(parents=True, exist_ok=True)
-    contenders, speeds = [*map(Contender, installed(options.peers))], {}
+    contenders = [Contender(peer, options.patience) for peer in installed(options.peers)]
+    speeds = {}
     try:
         for work in map(works.__getitem__, options.workloads):
             work.generate()

@@ -4,44 +4,51 @@ import gc
 import importlib
 import multiprocessing
 import os
+import signal
 import sys
 import time
 import traceback
 import warnings
+from collections import deque
 from contextlib import suppress
+from itertools import islice
 
 import torch
-from common import DATA
+from common import DATA, with_children
 from peers import PEERS, Setting
 from workloads import Dense, Photos
 
 from shardload._bench.memory import Peaks
 
-DEADLINE = 200
-
 
 class Contender:
     """The parent's side. `ask` calls a method of `Trial`."""
 
-    def __init__(self, peer):
+    def __init__(self, peer, patience):
         context = multiprocessing.get_context("spawn")
-        self.peer, (self._pipe, theirs) = peer, context.Pipe()
+        self.peer, self._patience, (self._pipe, theirs) = peer, patience, context.Pipe()
         self._process = context.Process(target=_serve, args=(peer, theirs))
         self._process.start()
         theirs.close()
 
     def ask(self, *call):
-        with suppress(BrokenPipeError):
+        with suppress(OSError):
             self._pipe.send(call)
         return self
 
     def answer(self):
         """None after a failure, which is printed."""
+        if self._pipe.closed:
+            return None
         with suppress(EOFError, ConnectionError):
-            if self._pipe.poll(DEADLINE):
+            if self._pipe.poll(self._patience):
                 return self._pipe.recv()
-        print(f"  {self.peer} has ended or hangs", flush=True)
-        self._process.kill()
+        print(f"  {self.peer} has ended or hangs, and is left out from here on", flush=True)
+        with suppress(FileNotFoundError):
+            for pid in with_children(self._process.pid):  # a worker that hangs would stay
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        self.end()
         return None
 
     def end(self):
@@ -75,7 +82,9 @@ class Trial:
         found = []
         for setting in self._settings(work, device):
             self._use(work, setting)
-            next(iter(self.start()))  # workers start, and FFCV compiles
+            # Workers start, and FFCV compiles. A whole pass of photos is timed, which must not
+            # wait for what they had read ahead in an unfinished one.
+            deque(islice(self.start(), None if isinstance(work, Photos) else 1), 0)
             found.append((self.speed(seconds), setting, self.start))
         _, setting, self.start = max(found)
         del found
