@@ -4,7 +4,7 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -53,10 +53,25 @@ def command(*arguments, **options):
     return done
 
 
+def _own_ports():
+    """Below those that the kernel hands out, which any socket may take before our server starts.
+
+    Each worker of pytest has its own, and two runs at once start at different places.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(20_000 + worker, 29_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+    first = os.getpid() % len(ports)
+    for port in [*ports[first:], *ports[:first]]:
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
+
+
+_PORTS = _own_ports()
+
+
 def free_ports(count):
-    with ExitStack() as held:
-        servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [server.getsockname()[1] for server in servers]
+    return [next(_PORTS) for _ in range(count)]
 
 
 def torchrun(ranks, *arguments, **options):
