@@ -13,14 +13,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from common import DATA, alternate, describe_machine, report, with_children
+from common import DATA, alternate, describe_machine, report
 
+from shardload._bench.memory import _private_bytes
 from shardload._converter.convert import convert
 
 FRAME_BYTES = 400_000_000
@@ -91,30 +91,20 @@ def source_of(kind, rows):
     return tokens if kind == "data set" else map(tokens.__getitem__, range(rows))
 
 
-def own_mb(pid):
-    """With the pages that forks share counted once."""
-    total = 0
-    for each in with_children(pid):
-        lines = Path(f"/proc/{each}/smaps_rollup").read_text().splitlines()
-        total += sum(int(x.split()[1]) for x in lines if x.startswith(("Pss_Anon", "Pss_Shmem")))
-    return total * 1.024e-3
-
-
 def added_mb(kind, rows):
     """The peak while converting, less what the process held with its source made."""
     with tempfile.TemporaryDirectory(dir=DATA) as out:
         command = [sys.executable, __file__, "--child", kind, str(rows), out]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
             child.stdout.readline()
-            before = peak = own_mb(child.pid)
+            before = peak = _private_bytes(child.pid)
             child.stdin.close()
             while child.poll() is None:
-                with suppress(OSError):
-                    peak = max(peak, own_mb(child.pid))
+                peak = max(peak, _private_bytes(child.pid))
                 time.sleep(0.02)
     if child.returncode:
         raise SystemExit(f"Converting the {kind} failed")
-    return peak - before
+    return (peak - before) / 1e6
 
 
 def memory(scale):
