@@ -3,6 +3,7 @@
 Everything is asked late, because loaders are often built before the process group.
 """
 
+import atexit
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -78,11 +79,17 @@ def from_all_ranks(mine: Any, group: Any) -> list[Any]:
     """What each rank of the group gives, in the ranks' order."""
     given: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(given, mine, group)
-    if torch.__version__ < "2.8":
-        # Gloo's thread needs the GIL to free the tensors, and destroy_process_group, which often
-        # comes next, holds the GIL while it waits for that thread. There is no event to wait on.
-        time.sleep(0.05)
+    if torch.__version__ < "2.8":  # whose destroy_process_group waits for gloo with the GIL held
+        _let_gloo_finish()
+    # Gloo's threads often outlive their group, and abort if they wait for the GIL as Python ends.
+    atexit.unregister(_let_gloo_finish)
+    atexit.register(_let_gloo_finish)
     return given
+
+
+def _let_gloo_finish() -> None:
+    """Its thread needs the GIL to free a collective's tensors. There is no event to wait on."""
+    time.sleep(0.05)
 
 
 def world() -> Ranks:

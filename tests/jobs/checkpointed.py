@@ -28,5 +28,5 @@ for epoch in range(loader.state_dict()["epoch"], 2):
         if dist.get_rank() == 0:
             checkpoint.with_suffix(".tmp").write_text(json.dumps([loader.state_dict(), seen]))
             checkpoint.with_suffix(".tmp").replace(checkpoint)
-time.sleep(0.05)  # or torch before 2.8 may hang: see docs/troubleshooting.md
+time.sleep(0.05)  # or gloo may hang or abort: see docs/troubleshooting.md
 dist.destroy_process_group()

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
@@ -55,3 +56,4 @@ def complaints(found, name):
 def report(found):
     (FOLDER / f"{torch.distributed.get_rank()}.json").write_text(json.dumps(found))
     torch.distributed.barrier()
+    time.sleep(0.05)  # or gloo may abort at exit: see docs/troubleshooting.md

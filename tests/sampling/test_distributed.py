@@ -35,6 +35,10 @@ def test_a_job_may_end_right_after_gather(tmp_path):
     assert written(tmp_path, 0, 1) == [[list(range(9))] * 40] * 2
 
 
+def test_a_job_that_gathered_may_exit_while_gloo_frees_tensors():
+    assert str(list(range(9))) in torchrun(2, JOBS / "exiting.py").stdout
+
+
 def test_a_killed_job_resumes_on_fewer_ranks(tmp_path):
     ds, _ = numbered(tmp_path, 203)
     assert torchrun(3, JOBS / "checkpointed.py", tmp_path, 8, 4, check=False).returncode
