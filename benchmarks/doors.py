@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 from common import DATA, alternate, describe_machine, report
 
-from shardload._bench.memory import _private_bytes
+from shardload._bench.memory import private_bytes
 from shardload._converter.convert import convert
 
 FRAME_BYTES = 400_000_000
@@ -97,10 +97,10 @@ def added_mb(kind, rows):
         command = [sys.executable, __file__, "--child", kind, str(rows), out]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
             child.stdout.readline()
-            before = peak = _private_bytes(child.pid)
+            before = peak = private_bytes(child.pid)
             child.stdin.close()
             while child.poll() is None:
-                peak = max(peak, _private_bytes(child.pid))
+                peak = max(peak, private_bytes(child.pid))
                 time.sleep(0.02)
     if child.returncode:
         raise SystemExit(f"Converting the {kind} failed")

@@ -13,11 +13,11 @@ class Peaks:
     """In bytes, above what was in use when this was made."""
 
     def __init__(self) -> None:
-        self._idle = _private_bytes(os.getpid()), _shm_in_use()
+        self._idle = private_bytes(os.getpid()), _shm_in_use()
         self.private = self.shm = 0
 
     def look(self) -> None:
-        self.private = max(self.private, _private_bytes(os.getpid()) - self._idle[0])
+        self.private = max(self.private, private_bytes(os.getpid()) - self._idle[0])
         self.shm = max(self.shm, _shm_in_use() - self._idle[1])
 
     @contextmanager
@@ -37,14 +37,14 @@ class Peaks:
             thread.join()
 
 
-def _private_bytes(pid: int) -> int:
+def private_bytes(pid: int) -> int:
     """Memory that the kernel cannot drop, with descendants'. Pages that they share count once."""
     total = 0
     with suppress(OSError):
         rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
         total += 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", rollup)))
         for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            total += sum(_private_bytes(int(number)) for number in children.read_text().split())
+            total += sum(private_bytes(int(number)) for number in children.read_text().split())
     return total
 
 
