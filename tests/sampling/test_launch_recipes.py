@@ -12,10 +12,12 @@ import numpy as np
 import pytest
 from support import ROOT, free_ports, python, search_path
 
+import shardload
+
 #: SLURM needs a cluster. These give two tasks the variables that srun(1) lists.
 STAND_INS = {
     "scontrol": "echo 127.0.0.1",
-    "srun": """shift
+    "srun": """case $1 in --*) shift; esac
 export SLURM_NTASKS=2 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2 SLURM_NODEID=0
 SLURM_PROCID=0 SLURM_LOCALID=0 "$@" & first=$!
 SLURM_PROCID=1 SLURM_LOCALID=1 "$@" && wait $first""",
@@ -48,9 +50,10 @@ pathlib.Path(f"{started.tasks.rank}.json").write_text(json.dumps(seen))
 """
 
 
-def recipe(heading):
-    """The first block under this heading."""
-    pattern = rf"^#+ {re.escape(heading)}\n(?:(?!^#+ ).)*?^```\w+\n(.*?)^```"
+def recipe(heading, number=0):
+    """One of the blocks under this heading."""
+    block = r"(?:(?!^#+ |^```).)*^```\w+\n(.*?)^```"
+    pattern = rf"^#+ {re.escape(heading)}\n(?:{block}){{{number + 1}}}"
     text = (ROOT / "docs/clusters.md").read_text()
     (code,) = re.findall(pattern, text, re.S | re.M)
     return code.replace("29500", str(free_ports(1)[0]))
@@ -102,6 +105,13 @@ def test_torchrun(shell):
     assert shell(recipe("torchrun")) == HALVES
 
 
+def test_torchrun_on_two_nodes(shell):
+    first = recipe("Clusters", 1).strip().replace("node0", "127.0.0.1")
+    first = first.replace("--nproc-per-node 8", "--nproc-per-node 1")
+    second = first.replace("--node-rank 0", "--node-rank 1")
+    assert shell(f"{first} & first=$!\n{second} && wait $first") == HALVES
+
+
 def test_mp_spawn(shell):
     Path("train.py").write_text(recipe("mp.spawn"))
     assert shell("python train.py") == HALVES
@@ -119,11 +129,23 @@ def test_cores_that_mpirun_binds_are_seen_as_a_share(shell, mpi):
         assert place == [2, rank, 2] and own == 1 and together >= 2
 
 
-def test_slurm(shell):
+@pytest.fixture
+def slurm(shell):
     for name, script in STAND_INS.items():
         Path(name).write_text(f"#!/bin/sh\n{script}\n")
         Path(name).chmod(0o755)
+
+
+def test_slurm(shell, slurm):
     assert shell(recipe("SLURM")) == HALVES
+
+
+def test_slurm_with_torchrun_and_the_doctor(shell, slurm, tmp_path, monkeypatch):
+    shardload.convert("ds.csv", target="label")
+    monkeypatch.setenv("SLURM_NNODES", "2")
+    script = recipe("SLURM", 1).replace("s3://bucket", str(tmp_path))
+    script = script.replace("--nproc-per-node 8", "--nproc-per-node 1 --local-addr 127.0.0.1")
+    assert shell(script) == HALVES
 
 
 def test_a_device_mesh(shell):
