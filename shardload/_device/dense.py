@@ -1,5 +1,6 @@
 """The host's way to read fields of one shape: from the maps straight into the batch's tensors."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardload._base.memory import fresh
 from shardload._device.dictionaries import dictionaries_on
 from shardload._device.kernels.gather import expand
 from shardload._device.transfer import STAGE_BYTES, Tilewise, Transfer, tile_values
@@ -16,7 +18,7 @@ from shardload._store.fields import Field
 from shardload._store.reader import SplitReader
 from shardload._store.rows import Rows
 from shardload._store.shard import CODING
-from shardload._store.values import Copier, Found, copy_values
+from shardload._store.values import Copier, Found, copy_values, numpy_decode
 
 _WORDS = torch.int64, torch.int32, torch.int16, torch.uint8
 _WHOLE_BYTES = 1 << 20  # a field that has no more is not worth a call for each piece
@@ -197,21 +199,29 @@ def _host_filler(
         step.apply(source, source if part is values else as_samples(part))
 
     def fill(out: torch.Tensor, first: int) -> torch.Tensor:
-        if out.dtype == stored:
-            copier.fill(as_table(out).numpy().view(field.dtype), first)
-        else:
-            copier.fill(out.numpy().reshape(len(out), -1), first)
+        values = (as_bits(out) if out.dtype is torch.bfloat16 else out).numpy().reshape(-1, count)
+        copier.fill(values.view(field.dtype) if out.dtype is stored else values, first)
         return out
 
-    copier = Copier(found, to.take, _divide, tile_values(), finish if step else None)
+    count = math.prod(field.shape)
+    copier = Copier(found, count, to.take, _decode, tile_values(), finish if step else None)
     return fill
 
 
-def _divide(codes: np.ndarray, divisor: int, out: np.ndarray) -> None:
-    """Unlike NumPy, torch does this on all of the thread's cores."""
-    values = torch.from_numpy(out).copy_(torch.from_numpy(codes))
-    if divisor > 1:
-        values.div_(divisor)
+def _decode(codes: np.ndarray, how: int | np.ndarray, spare: np.ndarray) -> np.ndarray:
+    """Unlike NumPy and Arrow, torch does this on all of the thread's cores."""
+    given = torch.from_numpy(codes)
+    if isinstance(how, int):
+        values = torch.from_numpy(spare).copy_(given)
+        if how > 1:
+            values.div_(how)
+    elif torch.get_num_threads() == 1:  # there Arrow is the quicker
+        return numpy_decode(codes, how, spare)
+    else:
+        index = torch.from_numpy(fresh(codes.shape, np.dtype(np.int64))).copy_(given)
+        table = torch.from_numpy(how).expand(len(codes), -1)
+        torch.gather(table, 1, index, out=torch.from_numpy(spare.view(how.dtype)))
+    return spare
 
 
 def _send_codes(found: Found, tables: np.ndarray, to: Transfer, out: torch.Tensor) -> None:

@@ -18,8 +18,10 @@ _MOST_LEFT = 3 / 4  # of the field
 _SAMPLE, _TILE, _HASHED_TILE = 1 << 17, 1 << 16, 1 << 17  # values
 _DIVISORS = 1, 10, 100, 1000, 10_000
 _MOST_TRIES = 3  # of series that fit the first values
-#: The series i / divisor, by name. Its codes need no look-up.
-COUNTING = {f"n/{divisor}": divisor for divisor in _DIVISORS}
+_MOST_HALVES = 3 + 2 * 2048  # NaN, both zeros, and the integers that float16 holds without a gap
+#: The series whose values are their codes over a divisor, and so need no look-up. Each has that
+#: divisor, and whether its codes are the bits of a float16.
+DIVIDED = {f"{x}/{divisor}": (divisor, x == "half") for x in ("n", "half") for divisor in _DIVISORS}
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,21 @@ def _in_series(values: np.ndarray, divisor: int, signed: bool) -> Coded | None:
             if (_bits(dictionary).take(own, mode="clip") != _bits(tile)).any():
                 return None
             codes = _put(codes, start, own)
-    return Coded(codes, dictionary[: int(codes.max()) + 1], f"{'+-' * signed}n/{divisor}")
+    found = Coded(codes, dictionary[: int(codes.max()) + 1], f"{'+-' * signed}n/{divisor}")
+    large = codes.nbytes > 10 * dictionary.nbytes
+    halves = signed and large and 256 < len(found.dictionary) <= _MOST_HALVES
+    return _as_halves(found, divisor) if halves else found
+
+
+def _as_halves(found: Coded, divisor: int) -> Coded:
+    """A CPU converts float16 far sooner than it looks codes up. The dictionary is longer."""
+    codes, kind = found.codes, found.dictionary.dtype
+    bits = _bits(np.rint(found.dictionary * divisor).astype(np.float16))
+    for start in range(0, len(codes), _TILE):
+        codes[start : start + _TILE] = bits.take(codes[start : start + _TILE])
+    with np.errstate(invalid="ignore"):
+        dictionary = np.arange(bits.max() + 1, dtype=np.uint16).view(np.float16).astype(kind)
+        return Coded(codes, dictionary / divisor, f"half/{divisor}")
 
 
 def _listed(values: np.ndarray, seen: np.ndarray) -> Coded | None:

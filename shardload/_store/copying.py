@@ -53,13 +53,25 @@ def copy_by_address(
     addresses: np.ndarray, row_bytes: int, out: Any, take: Take, maps: object = None
 ) -> None:
     """Copy rows from any number of shards, in order, with one call."""
+    copying_from(addresses, row_bytes, take, maps)(slice(None), out)
+
+
+def copying_from(
+    addresses: np.ndarray, row_bytes: int, take: Take, maps: object
+) -> Callable[[slice, Any], None]:
+    """Likewise, with a call for each slice of those rows."""
+
+    def by_halves(some: slice, out: Any) -> None:
+        for half in (slice(len(out) // 2), slice(len(out) // 2, None)):
+            if len(own := addresses[some][half]):
+                copy_by_address(own, row_bytes, out[half], take, maps)
+
     lowest = int(addresses.min())
     span = int(addresses.max()) - lowest + 1
     if span * row_bytes >= 1 << 62:  # more elements than an array can count
-        for half in (slice(len(out) // 2), slice(len(out) // 2, None)):
-            copy_by_address(addresses[half], row_bytes, out[half], take, maps)
-        return
-    take(memory_as_table(lowest, span, row_bytes, maps), addresses - lowest, out)
+        return by_halves
+    table, index = memory_as_table(lowest, span, row_bytes, maps), addresses - lowest
+    return lambda some, out: take(table, index[some], out)
 
 
 def memory_as_table(lowest: int, span: int, row_bytes: int, keep: object) -> np.ndarray:

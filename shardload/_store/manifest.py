@@ -15,7 +15,7 @@ import xxhash
 
 from shardload._base.errors import StorageError, UsageError
 from shardload._base.text import listing, show_size
-from shardload._store.codes import COUNTING, may_have_codes
+from shardload._store.codes import DIVIDED, may_have_codes
 from shardload._store.digest import Digest
 from shardload._store.fields import TYPES, Field
 from shardload._store.shard import REMEDY, Shard
@@ -343,7 +343,8 @@ def _coded_row_bytes(shard: Shard, schema: Schema) -> int:
             and each.width < field.dtype.itemsize
             and 0 < each.size <= 256**each.width
             and each.series.isascii()
-            and (COUNTING.get(each.series, 1) == 1 or field.dtype.kind == "f"),
+            and (each.series not in DIVIDED.keys() - {"n/1"} or field.dtype.kind == "f")
+            and (each.width == 2 or not each.series.startswith("half/")),
             f"{shard.file} has impossible codes for {each.field!r}",
         )
     _require(0 <= shard.saved <= 8 * shard.bytes, f"{shard.file} cannot have saved so much")

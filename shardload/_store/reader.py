@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -14,7 +14,6 @@ import numpy as np
 from shardload._base.errors import StorageError
 from shardload._base.machine import usable_memory
 from shardload._base.threads import out_of_turn
-from shardload._store.codes import COUNTING
 from shardload._store.copying import (
     Allocate,
     Located,
@@ -39,6 +38,7 @@ Fill: TypeAlias = Callable[[Located, Any], None]
 MAP_AT_OPEN = 2048  # shards; with more, each is mapped when it is first read
 MAX_MAPS = 16_384  # Linux gives a process 65,530
 _LENGTHS_AT_ONCE = 1 << 18
+_CELLS_PER_SHARD, _MOST_CELLS = 64, 1 << 16
 _SWEEP_AFTER = 0.04  # of the split has been read cold
 _SWEEP_RATE = 24  # bytes of whole shards for each byte of rows
 
@@ -77,10 +77,8 @@ class SplitReader:
         self._full_bytes = self._bytes + self.split.saved
         #: For each field with codes, how many rows have them in each width.
         self.coded_rows: dict[str, Counter[int]] = {}
-        self._series: dict[str, set[str]] = {}
         for shard in self.split.shards:
             for coding in shard.codes:
-                self._series.setdefault(coding.field, set()).add(coding.series)
                 self.coded_rows.setdefault(coding.field, Counter())[coding.width] += shard.rows
         self._files = _shard_files(folder, manifest, split)
         self.remote = self._files.remote
@@ -230,7 +228,19 @@ class SplitReader:
 
     def shards_of(self, rows: np.ndarray) -> np.ndarray:
         """The shard that holds each row."""
-        return np.searchsorted(self.starts[1:], rows, side="right")
+        shift, cells = self._cells
+        found = cells.take(rows >> shift)
+        unknown = np.flatnonzero(found < 0)
+        found[unknown] = self.starts[1:].searchsorted(rows[unknown], "right")
+        return found
+
+    @cached_property
+    def _cells(self) -> tuple[int, np.ndarray]:
+        """The shard of each 2**shift rows, or -1 if they have several. Searching is far slower."""
+        shift = (len(self) // min(_CELLS_PER_SHARD * len(self.starts), _MOST_CELLS)).bit_length()
+        edges = np.arange((len(self) >> shift) + 2) << shift
+        shards = self.starts[1:].searchsorted(edges, "right")
+        return shift, np.where(shards[:-1] == shards[1:], shards[:-1], -1)
 
     def row_bytes(self, fields: Sequence[Field]) -> int:
         """A row's full size; with ragged fields, an upper estimate of the mean."""
@@ -248,11 +258,6 @@ class SplitReader:
             for width, rows in self.coded_rows.get(field.name, {}).items()
         )
         return self.row_bytes(fields) - saved // max(1, len(self))
-
-    def needs_look_up(self, field: Field) -> bool:
-        """Whether the field has codes that a division does not turn into their values."""
-        series = self._series.get(field.name, set())
-        return len(series) > 1 or not series <= COUNTING.keys()
 
     def map_if_few(self) -> None:
         if not self.remote and len(self.split.shards) <= MAP_AT_OPEN:

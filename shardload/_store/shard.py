@@ -23,7 +23,7 @@ import pyarrow as pa
 import xxhash
 
 from shardload._base.errors import StorageError
-from shardload._store.codes import COUNTING, Coded, Coding
+from shardload._store.codes import DIVIDED, Coded, Coding
 from shardload._store.fields import Batch, Column, Field, Ragged, as_arrow, as_bytes
 from shardload._store.paging import ask_for
 
@@ -33,8 +33,8 @@ REMEDY = "Restore it from a copy, or convert the source again with --force."
 _ARROW_END = "ARROW1"
 _PIECES_PER_WRITE = 256  # up to 16 bytes each, and the smallest pipe holds 4,096
 #: The columns of `Maps.codings`. All are 0 for full values. The place is the dictionary's address,
-#: and the divisor is that of a counting series.
-WIDTH, SIZE, SERIES, DIVISOR, PLACE = CODING = range(5)
+#: and the last two are as in `DIVIDED`.
+WIDTH, SIZE, SERIES, PLACE, DIVISOR, HALVES = CODING = range(6)
 _KERNEL_READS = hasattr(os, "writev")  # Windows has none, and lets nobody cut a mapped file
 
 
@@ -396,11 +396,9 @@ class Maps:
                 if each.field not in self.codings:
                     self.codings[each.field] = np.zeros((len(self.shards), len(CODING)), np.int64)
                 series = xxhash.xxh3_64_intdigest(each.series.encode(), each.width) >> 1
-                place, divisor = (
-                    mapped.dictionaries[each.field].ctypes.data,
-                    COUNTING.get(each.series, 0),
-                )
-                self.codings[each.field][number] = each.width, each.size, series, divisor, place
+                place = mapped.dictionaries[each.field].ctypes.data
+                divided = DIVIDED.get(each.series, (0, False))
+                self.codings[each.field][number] = each.width, each.size, series, place, *divided
             self.unchecked.add(number)
             self.mapped[number] = mapped
 

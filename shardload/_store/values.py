@@ -13,16 +13,17 @@ from shardload._base.errors import StorageError
 from shardload._store.copying import (
     Located,
     Take,
-    copy_by_address,
+    copying_from,
     memory_as_table,
     row_addresses,
     row_views,
 )
 from shardload._store.fields import Field, as_arrow, as_bytes
-from shardload._store.shard import DIVISOR, PLACE, REMEDY, SERIES, SIZE, WIDTH, Maps
+from shardload._store.shard import DIVISOR, HALVES, PLACE, REMEDY, SERIES, SIZE, WIDTH, Maps
 
-#: `divide(codes, divisor, out)` gives the values of codes that need no look-up.
-Divide: TypeAlias = Callable[[np.ndarray, int, np.ndarray], None]
+#: `decode(codes, how, spare)` gives the codes' values, which may be in `spare`. `how` is their
+#: divisor, or else the bits of their dictionary, which holds them all.
+Decode: TypeAlias = Callable[[np.ndarray, int | np.ndarray, np.ndarray], np.ndarray]
 TILE_VALUES = 1 << 18
 _USUAL_SHARE = 3 / 4  # of the rows, for their dictionary to be worth a pass of its own
 
@@ -45,14 +46,18 @@ class Found:
         return replace(self, addresses=self.addresses[some], codings=codings)
 
 
-def numpy_divide(codes: np.ndarray, divisor: int, out: np.ndarray) -> None:
-    out[:] = codes
-    if divisor > 1:
-        out /= divisor
+def numpy_decode(codes: np.ndarray, how: int | np.ndarray, spare: np.ndarray) -> np.ndarray:
+    if isinstance(how, int):
+        spare[:] = codes
+        return spare if how == 1 else np.divide(spare, how, out=spare)
+    import pyarrow.compute as pc  # slow to import, but it takes twice as fast as NumPy
+
+    values = pc.take(as_arrow(how), as_arrow(codes.reshape(-1)), boundscheck=False)
+    return np.frombuffer(values.buffers()[1], spare.dtype, codes.size).reshape(codes.shape)
 
 
 def copy_values(found: Found, out: np.ndarray, take: Take) -> None:
-    Copier(found, take).fill(out)
+    Copier(found, out.shape[1], take).fill(out)
 
 
 @dataclass
@@ -60,36 +65,39 @@ class Copier:
     """Copies these rows' values into 2-D arrays, all at once or some at a time."""
 
     found: Found
+    count: int  # of the values in a row
     take: Take
-    divide: Divide = numpy_divide
+    decode: Decode = numpy_decode
     tile_values: int = TILE_VALUES
     #: Gets each tile's values while they are still in the processor's cache, and fills the tile of
     #: the array. Only then may that have another type.
     finish: Callable[[np.ndarray, np.ndarray], None] | None = None
 
     def __post_init__(self) -> None:
-        codings = self.found.codings
+        found, codings = self.found, self.found.codings
         self._alike = codings is None or _usual(codings).all()
-        self._width = codings[0, WIDTH] if codings is not None and self._alike else 0
-        self._look_up = _LookUp(self.found, self.divide) if self._width else None
+        self._width = int(codings[0, WIDTH]) if codings is not None and self._alike else 0
+        self._look_up = _LookUp(found, self.decode) if self._width else None
+        row_bytes = self.count * (self._width or found.dtype.itemsize)
+        self._copy = copying_from(found.addresses, row_bytes, self.take, found.maps)
 
     def fill(self, out: np.ndarray, first: int = 0) -> None:
         """With the rows from `first` on."""
         found, look_up, finish = self.found, self._look_up, self.finish
         if not self._alike:
             return self._fill_by_coding(found[first : first + len(out)], out)
-        step = max(1, self.tile_values // out.shape[1]) if look_up or finish else len(out)
-        shape = min(len(out), step), out.shape[1]
+        tiles = max(1, round(out.size / self.tile_values)) if look_up or finish else 1
+        shape = (step := -(-len(out) // tiles)), self.count
         codes = np.empty(shape, f"u{self._width}") if look_up else None
         spare = np.empty(shape, found.dtype) if finish and out.dtype != found.dtype else None
         for start in range(0, len(out), step):
             part = out[start : start + step]
-            addresses = found.addresses[tile := slice(first + start, first + start + len(part))]
+            tile = slice(first + start, first + start + len(part))
             values = part if spare is None else spare[: len(part)]
-            stored = (values if codes is None else codes[: len(part)]).view(np.uint8)
-            copy_by_address(addresses, stored.shape[1], stored, self.take, found.maps)
+            stored = values if codes is None else codes[: len(part)]
+            self._copy(tile, stored.view(np.uint8))
             if look_up:
-                values = look_up(stored.view(f"u{self._width}"), values, itemgetter((tile, None)))
+                values = look_up(stored, values, itemgetter((tile, None)))
             if finish:
                 finish(values, part)
             elif values is not part:
@@ -135,18 +143,18 @@ def _usual(codings: np.ndarray) -> np.ndarray:
 class _LookUp:
     """For rows with codes of one width. The dictionaries are read where they lie in the maps."""
 
-    def __init__(self, found: Found, divide: Divide = numpy_divide) -> None:
+    def __init__(self, found: Found, decode: Decode = numpy_decode) -> None:
         codings = found.codings
         assert codings is not None
         if (codings[:, SERIES] == codings[0, SERIES]).all():
             codings = codings[codings[:, SIZE].argmax(), None]
         size, lowest = found.dtype.itemsize, int(codings[:, PLACE].min())
-        self._maps, self._sizes, self._divide = found.maps, codings[:, SIZE], divide
+        self._maps, self._sizes, self._decode = found.maps, codings[:, SIZE], decode
         firsts, self._divisor = (codings[:, PLACE] - lowest) // size, int(codings[0, DIVISOR])
         count = int((firsts + self._sizes).max())
         self._firsts = firsts.astype(np.uint32) if count < 1 << 32 else firsts
-        memory = memory_as_table(lowest, count * size, 1, None)[:, 0]
-        self._table = as_arrow(memory.view(f"u{size}"))
+        self._table = memory_as_table(lowest, count * size, 1, None)[:, 0].view(f"i{size}")
+        self._halves = bool(codings[0, HALVES])
 
     def __call__(
         self, codes: np.ndarray, spare: np.ndarray, spread: Callable[[np.ndarray], np.ndarray]
@@ -159,12 +167,9 @@ class _LookUp:
         elif codes.max() >= self._sizes[0]:
             self._refuse()
         elif self._divisor:
-            self._divide(codes, self._divisor, spare)
-            return spare
-        import pyarrow.compute as pc  # slow to import, but it takes twice as fast as NumPy
-
-        values = pc.take(self._table, as_arrow(codes.reshape(-1)), boundscheck=False)
-        return np.frombuffer(values.buffers()[1], spare.dtype, codes.size).reshape(codes.shape)
+            numbers = codes.view(np.float16) if self._halves else codes
+            return self._decode(numbers, self._divisor, spare)
+        return self._decode(codes, self._table, spare)
 
     def _refuse(self) -> NoReturn:
         for maps in self._maps:

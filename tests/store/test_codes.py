@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from support import command
+from support import DEVICES, command
 from support.compact import SERIES, assert_same_bits, manifest_of, mixed, spoil_a_code, stored_twice
 
 import shardload
@@ -114,6 +114,24 @@ def test_every_type_keeps_its_bits(tmp_path, kind, values):
     ds = shardload.convert({"x": x}, tmp_path / "ds")
     assert widths(tmp_path / "ds") == [1]
     assert_same_bits([ds[:], *DataLoader(ds, 2000, device="cpu")], [[x], [x]])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+@pytest.mark.parametrize(("most", "series"), [(20.48, "half/100"), (20.49, "+-n/100")])
+def test_signed_decimals_are_halves_while_those_are_exact(tmp_path, device, kind, most, series):
+    x = (np.random.default_rng(0).integers(-2048, 2049, (3000, 1000)) / 100).astype(kind)
+    x[7, :4] = np.nan, -0.0, most, -most
+    ds = shardload.convert({"x": x}, tmp_path / "ds")
+    (shard,) = shards_of(tmp_path / "ds")
+    assert shard["codes"][0]["series"] == series
+    column = pa.ipc.open_file(tmp_path / "ds" / shard["file"]).read_all()["x"].combine_chunks()
+    assert column.flatten().dictionary_decode().to_numpy().tobytes() == x.tobytes()
+    read = torch.cat([batch for (batch,) in DataLoader(ds, 700, device=device)]).cpu()
+    assert_same_bits([read, *ds[:]], [torch.from_numpy(x)] * 2)
+    command("export", tmp_path / "ds", tmp_path / "x.parquet")
+    back = shardload.convert(tmp_path / "x.parquet", tmp_path / "back")
+    assert back[:][0].numpy().tobytes() == x.tobytes()
 
 
 @pytest.mark.parametrize(

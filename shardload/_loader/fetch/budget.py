@@ -20,7 +20,6 @@ _MAX_THREADS = 12  # more only fight over the GIL
 _JPEG_THREADS = 2  # one waits for the GPU, while the other prepares its next run
 _FREE_THREADS = 4  # up to this many, those that decode on the CPU are rarely in each other's way
 _CPU_THREADS, _GPU_THREADS = 2, 4  # for dense rows, or three if that uses more of the cores
-_CODE_THREADS = 8
 
 _CPU_RUN_BYTES = 1 << 23, 24_000_000  # the least, and the most for each core that works on it
 _CPU_BYTES = 180_000_000  # for all runs under way on the machine, if ranks have several threads
@@ -53,15 +52,13 @@ class Budget:
         return self.threads + self.spare + self.threads // 4
 
 
-def budget_for(num_workers: int, gpu_memory: int, work: Cost, looks_up: bool = False) -> Budget:
-    """`gpu_memory` is 0 for batches that stay on the CPU. `looks_up`: rows have listed codes."""
+def budget_for(num_workers: int, gpu_memory: int, work: Cost) -> Budget:
+    """`gpu_memory` is 0 for batches that stay on the CPU."""
     share = _cores_of_this_rank()
     cores = min(num_workers, max(2, share)) if num_workers else min(share, _MAX_CORES)
     # A loop that feeds a GPU needs a core to launch its kernels. OpenMP leaves it gaps enough.
     threads = max(1, cores - bool(gpu_memory and work in ("dense", "ragged") and not num_workers))
-    if work == "dense" and looks_up and not gpu_memory:  # OpenMP cannot help to look codes up
-        budget = Budget(count := min(cores, _CODE_THREADS), cores // count)
-    elif work == "dense":
+    if work == "dense":
         # One core copies half of what two do. While the loop is the slower, it frees one run at a
         # time, so that only one thread works.
         threads = max(threads, min(cores, 2))

@@ -23,7 +23,7 @@ from shardload._views.parts import Values, cut
 from shardload._views.shards import Shards
 
 PIECE_BYTES = 1 << 23  # are copied at once, or else one batch
-_RUN_SAMPLES, _RUN_BYTES = 1 << 14, 1 << 28  # are looked up at once
+_RUN_SAMPLES, _RUN_BYTES = 1 << 16, 1 << 29  # are looked up at once
 
 
 def suits(plan: Plan, request: Request, devices: list[torch.device]) -> bool:

@@ -74,8 +74,7 @@ def make_plan(
     on_host = set(read_to) == {gpus.CPU} and route.name == "staged"
     arguments = request.torch_arguments
     work = _work(shards, bool(gpu_memory) and request.decode == "auto")
-    looks_up = any(each.reader.needs_look_up(field) for each in shards for field in each.fields)
-    budget = budget_for(arguments["num_workers"], gpu_memory, work, looks_up)
+    budget = budget_for(arguments["num_workers"], gpu_memory, work)
     scales = (on_host or work == "jpegs") and _scales_all_photos(pipeline, source, on_host)
     if scales and not on_host:  # runs of bytes are four times as long, and the host works per run
         pipeline = divided_at(pipeline, pipeline.before_floats)
@@ -93,7 +92,7 @@ def make_plan(
         pipeline,
         tilewise,
         done,
-        on_host and work == "dense" and not looks_up and done == len(pipeline.steps),
+        on_host and work == "dense" and done == len(pipeline.steps),
         _within_remote_cache(budget, shards),
         gpu_memory,
         route.name == request.read == "direct",

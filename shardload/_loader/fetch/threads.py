@@ -36,7 +36,7 @@ from shardload.transforms._pipeline import Pipeline
 _MAX_STEPS = 2048  # in a run, whose batches are all cut at once
 _HEAD_START = 0.02  # seconds for the first batch, before a route is filled beside the pass
 _FIRST_DIRECT_BYTES = 1 << 23  # a quarter of a millisecond of the link
-_DIRECT_GROWTH = 16  # from run to run; each costs the host the same, however short
+_GROWTH = 16  # from run to run in the loop's thread; each costs the host the same, however short
 
 FindRun = Callable[[], Run]
 
@@ -220,7 +220,7 @@ class Reading:
 
     def _in_loop(self) -> Fetched:
         def length(before: int) -> int:
-            return min(most, 4 * before or 1, _MAX_STEPS)
+            return min(most, _GROWTH * before or 1, _MAX_STEPS)
 
         most = 1
         for find_run in self._runs(self.runs.next, length, False):
@@ -243,7 +243,7 @@ class Reading:
         def length(before: int) -> int:
             most = self.learnt.steps_in(self.plan.gpu_memory * LARGE_RUN_SHARE)
             first = self.learnt.steps_in(_FIRST_DIRECT_BYTES / self.learnt.read_share)
-            count, left = min(most, _DIRECT_GROWTH * before or first), self.runs.fair_share(1)
+            count, left = min(most, _GROWTH * before or first), self.runs.fair_share(1)
             return left if 4 * left <= 5 * count else count  # no short run at the end
 
         started = map(self._start_direct, self._runs(self._claim(), length, staged=False))
