@@ -84,7 +84,7 @@ class GpuPhotos(Photos):
         return flat
 
     def _planes(self, windows: np.ndarray, number: int) -> np.ndarray:
-        return self._window(number, *windows[number].tolist()).transpose(2, 0, 1)[:3].copy()
+        return self._decoder(number, windows[number].tolist())().transpose(2, 0, 1)[:3].copy()
 
 
 def _shaped(

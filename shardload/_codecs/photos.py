@@ -1,20 +1,21 @@
 """A run's photos, from their files to uint8 RGB tensors on the device, by Pillow."""
 
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 import torch
-from torch.nn import functional
 
-from shardload._base.memory import for_batches
+from shardload._base.memory import for_batches, fresh
 from shardload._base.threads import out_of_turn
 from shardload._codecs import pictures
 from shardload._codecs.frames import frames_of
-from shardload._codecs.stored import PhotoBatch, Place, checked, upright_sizes
+from shardload._codecs.stored import PhotoBatch, Place, damaged, upright_sizes
 from shardload._device.laps import stage
 from shardload._device.transfer import Transfer
 from shardload._store.copying import Spans
 
+_BYTE = np.dtype(np.uint8)
 TURNS = np.array([pictures.TURNS.get(orientation, [False] * 3) for orientation in range(9)])
 
 
@@ -40,7 +41,7 @@ class Photos(PhotoBatch):
         images = []
         for number in range(len(self._files)):
             with out_of_turn():
-                pixels = self._pixels(number)
+                pixels = self._decoder(number)()
                 planes = self._to.allocate((3, *pixels.shape[:2]), pixels.dtype)
                 planes[...] = pixels.transpose(2, 0, 1)[:3]
             images.append(self._to.send(planes))
@@ -49,38 +50,70 @@ class Photos(PhotoBatch):
     def scaled(
         self, windows: np.ndarray, outputs: np.ndarray, mode: str, stacked: bool
     ) -> torch.Tensor | list[torch.Tensor]:
-        shapes, byte = [(3, *output) for output in outputs.tolist()], np.dtype(np.uint8)
-        batch = for_batches((len(shapes), *shapes[0]), byte) if stacked else None
-        results = [np.empty(shape, byte) for shape in shapes] if batch is None else list(batch)
-        for number, (window, result) in enumerate(zip(windows.tolist(), results, strict=True)):
-            with stage("decoding"):
-                pixels = self._window(number, *window)
-            result[...] = _scaled(pixels, result.shape[1:], mode)
+        shapes = [(3, *output) for output in outputs.tolist()]
+        batch = for_batches((len(shapes), *shapes[0]), _BYTE) if stacked else None
+        results = [np.empty(shape, _BYTE) for shape in shapes] if batch is None else list(batch)
+        room = fresh((4 * int(self.sizes.prod(axis=1).max(initial=0)),), _BYTE)
+        scaler, decoding, listed = _Scaler(room, mode), stage("decoding"), windows.tolist()
+        # Python is several times slower between two photos, which empty the processor's cache, and
+        # other threads wait meanwhile. So all that can be is done beforehand.
+        decoders = [self._decoder(number, window, room) for number, window in enumerate(listed)]
+        for decode, window, result in zip(decoders, listed, results, strict=True):
+            with decoding:
+                pixels = decode()
+            result[...] = scaler.planes(pixels, window[:2], result.shape[1:])
         return torch.from_numpy(batch) if batch is not None else [*map(torch.from_numpy, results)]
 
-    def _window(self, number: int, top: int, left: int, height: int, width: int) -> np.ndarray:
-        pixels = self._pixels(number, top + height)[top : top + height, left : left + width]
-        if pixels.shape[:2] != (height, width):
-            with checked(self._place.of(number)):
-                raise pictures.BadPicture("is damaged (its header gives two sizes)")
-        return pixels
-
-    def _pixels(self, number: int, rows: int = pictures.MAX_PIXELS) -> np.ndarray:
-        """At least so many rows. The channels are last, and a fourth is padding."""
+    def _decoder(
+        self, number: int, window: Sequence[int] = (), room: np.ndarray | None = None
+    ) -> Callable[[], np.ndarray]:
+        """It gives the photo or its window, with the channels last. With four, it is in `room`."""
         file, orientation = self._files.row(number).data, int(self._orientations[number])
-        with checked(self._place.of(number)):
-            if orientation == 1:
-                return pictures.decode_top(file, rows)
-            return pictures.decode(file, orientation)
+        top, left, height, width = window or (0, 0, pictures.MAX_PIXELS, pictures.MAX_PIXELS)
+        decode: Callable[[], np.ndarray] = partial(pictures.decode, file, orientation)
+        if orientation == 1:
+            decode = pictures.top_decoder(file, top + height, room)
+
+        def decoded() -> np.ndarray:
+            try:
+                pixels = decode()[top : top + height, left : left + width]
+                if window and pixels.shape[:2] != (height, width):
+                    raise pictures.BadPicture("is damaged (its header gives two sizes)")
+            except pictures.BadPicture as fault:
+                raise damaged(self._place.of(number), fault) from None
+            return pixels
+
+        return decoded
 
 
-def _scaled(pixels: np.ndarray, size: tuple[int, ...], mode: str) -> np.ndarray:
-    """torch scales with the channels last, and its own copies to and from that layout take longer
-    than scaling. NumPy makes the views, since each of torch's hands over the GIL."""
-    if pixels.shape[:2] == size:
-        return pixels.transpose(2, 0, 1)[:3]
-    packed = np.require(pixels, None, ["C", "W"]).reshape(1, *pixels.shape)
-    batch = torch.from_numpy(packed.transpose(0, 3, 1, 2))
-    if size[1] == 1:  # without AVX2, torch gets a single column wrong in that layout
-        batch = batch.contiguous()
-    return functional.interpolate(batch, size, mode=mode, antialias=True).numpy()[0, :3]
+class _Scaler:
+    """It uses the same two tensors throughout, since making or freeing one hands over the GIL.
+
+    torch scales with the channels last, and NumPy is the quicker to put them first.
+    """
+
+    def __init__(self, room: np.ndarray, mode: str) -> None:
+        self._room, self._source = room, torch.from_numpy(room)
+        self._scale = getattr(torch.ops.aten, f"_upsample_{mode}2d_aa")
+        self._shape: tuple[int, ...] = ()
+
+    def planes(self, pixels: np.ndarray, corner: list[int], size: tuple[int, ...]) -> np.ndarray:
+        """Of a window with this top and left, as `_decoder` gives it. Good until the next call."""
+        (height, width, channels), (top, left) = pixels.shape, corner
+        if (height, width) == size:
+            return pixels.transpose(2, 0, 1)[:3]
+        if 1 in (height, width, *size):  # the layout is then ambiguous, and torch errs
+            planes = torch.from_numpy(pixels.transpose(2, 0, 1)[None, [0, 1, 2, 2]].copy())
+            return self._scale(planes, size, False).numpy()[0, :3]
+        if channels == 3:
+            inside = self._room[: pixels.size].reshape(pixels.shape)
+            inside[...] = pixels
+            pixels, top, left = inside, 0, 0
+        if self._shape != (shape := (1, *size, channels)):
+            self._shape, out = shape, np.empty(shape, _BYTE).transpose(0, 3, 1, 2)
+            self._out, self._planes = torch.from_numpy(out), out[0, :3]
+        pitch = pixels.strides[0]
+        strides, start = (height * pitch, 1, pitch, channels), top * pitch + left * channels
+        source = self._source.as_strided_((1, channels, height, width), strides, start)
+        self._scale.out(source, size, False, out=self._out)
+        return self._planes

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import BinaryIO
 
@@ -99,23 +99,34 @@ def plain_size(data: memoryview) -> tuple[int, int] | None:
     return None if (at := _plain_frame(data)) is None else _size_in(data, at)
 
 
-def decode_top(data: memoryview, rows: int) -> np.ndarray:
-    """Like `decode`, unturned. A plain JPEG may end after `rows`, and gets a channel of padding.
+def top_decoder(
+    data: memoryview, rows: int, room: np.ndarray | None = None
+) -> Callable[[], np.ndarray]:
+    """It does as `decode`, unturned. A plain JPEG may end after `rows`, gets a channel of padding,
+    and goes to the start of any `room`.
 
     `decode` holds the GIL while it parses the header, and copies the pixels out twice.
     """
-    if (at := _plain_frame(data)) is not None and _has_turbo():
-        (height, width), top = _size_in(data, at), data
-        rows = max(_LEAST_SIDE, rows + 2)  # colours blend with the next pair's
-        if rows < height and data[at + 1] != _PROGRESSIVE:  # libjpeg skips what is left over
-            struct.pack_into(">H", top := memoryview(bytearray(data)), at + 5, height := rows)
-        pixels = fresh((height, width, 4), np.dtype(np.uint8))
-        image = Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1)
+    if (at := _plain_frame(data)) is None or not _has_turbo():
+        return partial(decode, data, 1)
+    (height, width), rows = _size_in(data, at), max(_LEAST_SIDE, rows + 2)  # colours blend
+    is_cut = rows < height and data[at + 1] != _PROGRESSIVE  # libjpeg skips what is left over
+    size = 4 * width * (height := rows if is_cut else height)
+    if len(room := fresh((size,), np.dtype(np.uint8)) if room is None else room) < size:
+        return partial(decode, data, 1)
+    pixels = room[:size].reshape(height, width, 4)
+    image = Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1)
+
+    def decoded() -> np.ndarray:
+        if is_cut:
+            struct.pack_into(">H", top := bytearray(data), at + 5, height)
         with suppress(*DAMAGE):  # `decode` will name it
-            image.frombytes(top, "jpeg", "RGBX", "")
+            image.frombytes(top if is_cut else data, "jpeg", "RGBX", "")
             if image.readonly:  # or else Pillow has written to a copy
                 return pixels
-    return decode(data, 1)
+        return decode(data, 1)
+
+    return decoded
 
 
 def _plain_frame(data: memoryview) -> int | None:

@@ -72,7 +72,11 @@ def checked(place: object) -> Iterator[None]:
     try:
         yield
     except pictures.BadPicture as fault:
-        raise StorageError(f"The photo in {place} {fault}. Run `shardload verify` on it.") from None
+        raise damaged(place, fault) from None
+
+
+def damaged(place: object, fault: Exception) -> StorageError:
+    return StorageError(f"The photo in {place} {fault}. Run `shardload verify` on it.")
 
 
 def upright_sizes(

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -81,25 +81,28 @@ class _Runner:
         self._laps, self._name, self._since = laps, "", 0.0
         self._event: Any = None
 
-    @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        self._switch(name, outer := self._name)
-        try:
-            yield
-        finally:
-            self._switch(outer, name)
-
-    def _switch(self, new: str, old: str) -> None:
-        if new == old:
-            return
+    def switch(self, new: str) -> str:
+        """Returns the stage that it was in."""
+        if new == (old := self._name):
+            return old
         now, event = time.perf_counter(), self._stream and torch.cuda.Event(enable_timing=True)
         if event:
             event.record(self._stream)
         if old:
             self._laps.add(old, now - self._since, self._event, event)
         self._name, self._since, self._event = new, now, event
+        return old
 
 
-def stage(name: str) -> AbstractContextManager[None]:
-    runner = getattr(_thread, "runner", None)
-    return runner.stage(name) if runner else nullcontext()
+class stage:
+    """A block that counts as this stage, if the thread is being timed."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._runner = name, getattr(_thread, "runner", None)
+
+    def __enter__(self) -> None:
+        self._outer = self._runner and self._runner.switch(self._name)
+
+    def __exit__(self, *error: object) -> None:
+        if self._runner:
+            self._runner.switch(self._outer)

@@ -15,6 +15,7 @@ import shardload
 from shardload import DataLoader
 from shardload import transforms as T
 from shardload._codecs import pictures
+from shardload._codecs.photos import _Scaler
 
 KINDS = {
     "plain.jpg": (scene(90, 120), {"subsampling": 0}),
@@ -136,10 +137,30 @@ def test_the_top_of_a_jpeg_decodes_to_the_same_pixels(tmp_path, capfd, mode, how
     path = save(Image.fromarray(noise).convert(mode), tmp_path / "a.jpg", **how)
     file, whole = np.fromfile(path, np.uint8), np.array(Image.open(path).convert("RGB"))
     for rows in range(1, 76):
-        assert np.array_equal(pictures.decode_top(file.data, rows)[:rows, :, :3], whole[:rows])
-    decoded = pictures.decode_top(file.data, 30)
+        assert np.array_equal(pictures.top_decoder(file.data, rows)()[:rows, :, :3], whole[:rows])
+    decoded = pictures.top_decoder(file.data, 30)()
     assert len(decoded) == (75 if "progressive" in how else 32)
     assert file.tobytes() == path.read_bytes() and not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_any_window_is_scaled_as_torch_scales_it(mode):
+    random, room = np.random.default_rng(0), np.empty(4 * 12 * 15, np.uint8)
+    scaler = _Scaler(room, mode)
+    for _ in range(1500):
+        channels, (top, left), sides = (
+            random.choice([3, 4]),
+            *random.integers(1, 6, (2, 2)).tolist(),
+        )
+        room[:] = random.integers(0, 256, len(room))
+        photo = (
+            room.reshape(12, 15, 4) if channels == 4 else room.reshape(12, 15, 4)[..., :3].copy()
+        )
+        window = photo[top : top + sides[0], left : left + sides[1]]
+        size = tuple(random.integers(1, 6, 2).tolist())
+        planes = torch.tensor(window[..., :3]).permute(2, 0, 1).contiguous()[:, None]
+        right = torch.nn.functional.interpolate(planes, size, mode=mode, antialias=True)
+        assert np.array_equal(scaler.planes(window, [top, left], size), right[:, 0])
 
 
 @pytest.mark.parametrize(
