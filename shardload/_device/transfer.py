@@ -140,7 +140,8 @@ def on_device_of(
 def unpacked(flat: torch.Tensor, shapes: np.ndarray) -> list[torch.Tensor]:
     """The tensors of these shapes that lie end to end in `flat`. Each counts its own writes."""
     pieces = flat.unsafe_split_with_sizes(shapes.prod(axis=1).tolist()) if len(shapes) else ()
-    return [piece.view(shape) for piece, shape in zip(pieces, shapes.tolist(), strict=True)]
+    # In place, since making and freeing a second tensor for each takes twice as long.
+    return [piece.resize_(shape) for piece, shape in zip(pieces, shapes.tolist(), strict=True)]
 
 
 def copy_ahead(batch: Any, device: torch.device) -> Callable[[], Any]:
