@@ -35,10 +35,10 @@ class Draws:
         """One float64 in [0, 1) per sample."""
         return uniform(self.positions, derive(self.key, *purpose))
 
-    def attempts(self, purpose: str, attempts: range) -> np.ndarray:
-        """A row of `uniform(purpose, attempt)` for each attempt."""
+    def attempts(self, purpose: str, attempts: range, bounds: Sequence[float]) -> np.ndarray:
+        """A row of `between(bounds, purpose, attempt)` for each attempt."""
         keys = np.array([[derive(self.key, purpose, each)] for each in attempts], np.uint64)
-        return uniform(self.positions, keys)
+        return bounds[0] + uniform(self.positions, keys) * (bounds[1] - bounds[0])
 
     def between(self, bounds: Sequence[float], *purpose: int | str) -> np.ndarray:
         return bounds[0] + self.uniform(*purpose) * (bounds[1] - bounds[0])

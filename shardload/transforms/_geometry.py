@@ -171,8 +171,8 @@ class RandomResizedCrop(_Windowed, takes_files=True):
 
         def tried(some: np.ndarray, attempts: range) -> tuple[np.ndarray, np.ndarray]:
             own = draws.of(some)
-            share = np.interp(own.attempts("area", attempts), (0, 1), self.scale)
-            ratio = np.interp(own.attempts("ratio", attempts), (0, 1), ratios)
+            share = own.attempts("area", attempts, self.scale)
+            ratio = own.attempts("ratio", attempts, ratios)
             found = np.rint(np.sqrt(height[some] * width[some] * share * np.exp([-ratio, ratio])))
             return found, ((found > 0) & (found <= sizes[some].T[:, None])).all(axis=0)
 

@@ -128,7 +128,7 @@ def pad_with_own(values: torch.Tensor, sides: tuple[int, ...], mode: str) -> tor
 
 def _scaled(images: torch.Tensor, size: Sequence[int], mode: str) -> torch.Tensor:
     if images.dtype in (torch.float32, torch.float64) or (
-        images.is_cpu and images.dtype == torch.uint8
+        images.is_cpu and images.dtype == torch.uint8 and max(size) > 1  # torch fails on one pixel
     ):
         return functional.interpolate(images, size, mode=mode, antialias=True)
     return _as_type(_scaled(images.float(), size, mode), images.dtype)

@@ -253,9 +253,8 @@ class RandomErasing(ImageTransform):
         shapes, waiting = np.zeros_like(sizes), np.flatnonzero(draws.uniform() < self.p)
 
         def tried(some: np.ndarray, attempts: range) -> tuple[np.ndarray, np.ndarray]:
-            (low, high), own = map(math.log, self.ratio), draws.of(some)
-            share = self.scale[0] + own.attempts("area", attempts) * (self.scale[1] - self.scale[0])
-            ratio = low + own.attempts("ratio", attempts) * (high - low)
+            share = (own := draws.of(some)).attempts("area", attempts, self.scale)
+            ratio = own.attempts("ratio", attempts, [*map(math.log, self.ratio)])
             found = np.rint(np.sqrt(sizes[some].prod(axis=1) * share * np.exp([ratio, -ratio])))
             return found, (found < sizes[some].T[:, None]).all(axis=0)
 
@@ -271,11 +270,10 @@ class RandomErasing(ImageTransform):
                 values = _noise(images, draws.of(numbers))
             else:
                 values = per_channel(images, self.value)
-            own = on_device_of(images, windows[numbers].T)
-            top, left, height, width = own[..., None, None, None]
-            rows = torch.arange(images.shape[2], device=images.device)[:, None] - top
-            columns = torch.arange(images.shape[3], device=images.device) - left
-            inside = ((rows >= 0) & (rows < height)) & ((columns >= 0) & (columns < width))
+            own, (height, width) = windows[numbers], images.shape[2:]
+            lines = np.arange(max(height, width)) - own[:, :2, None]
+            crossed = on_device_of(images, (lines >= 0) & (lines < own[:, 2:, None]))
+            inside = crossed[:, :1, :height, None] & crossed[:, 1:, None, :width]
             return torch.where(inside, bits(values), bits(images)).view(images.dtype)
 
         return apply_to_chosen(batch, windows[:, 2] * windows[:, 3] > 0, erased)

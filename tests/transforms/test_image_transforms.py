@@ -348,3 +348,8 @@ def test_other_steps_on_pairs(coco, device):
         )
     with pytest.raises(UsageError, match="not COCO's keypoints"):
         next(iter(DataLoader(coco, 8, transform=steps, device=device)))
+
+
+def test_bytes_are_scaled_to_one_pixel():
+    image = torch.tensor([10, 20, 30], dtype=torch.uint8).view(3, 1, 1)
+    assert T.Resize((1, 1))(image.repeat(1, 5, 7)).equal(image)
