@@ -39,7 +39,7 @@ def read_piecewise(
     """Onto the CPU, each piece when it is asked for. The rows are looked up only once."""
 
     def pieces_of(field: Field, step: Tilewise | None) -> Iterator[torch.Tensor]:
-        fill = _host_filler(Found.of(rows, field), field, step, to)
+        fill = _host_filler(Found.of(rows, field), field, math.prod(field.shape), step, to)
         if len(indices) * field.item_bytes <= _WHOLE_BYTES:
             whole = fill(_empty(field, step, len(indices), to), 0)
             yield from whole.unsafe_split_with_sizes([x.stop - x.start for x in pieces])
@@ -158,7 +158,7 @@ def _copy(
     field, each = pieces[0][1], [Found.of(rows, field) for _, field, rows, _ in pieces]
     found = each[0] if len(each) == 1 else _joined(each, [piece[3] for piece in pieces], len(out))
     if not out.is_cuda:
-        _host_filler(found, field, step, to)(out, 0)
+        _host_filler(found, field, out.shape[1:].numel(), step, to)(out, 0)
         return
     if found.codings is None:
         table = as_table(out)
@@ -183,9 +183,9 @@ def _joined(pieces: Sequence[Found], places: Sequence[Any], count: int) -> Found
 
 
 def _host_filler(
-    found: Found, field: Field, step: Tilewise | None, to: Transfer
+    found: Found, field: Field, count: int, step: Tilewise | None, to: Transfer
 ) -> Callable[[torch.Tensor, int], torch.Tensor]:
-    """It fills a tensor with the rows from some place on."""
+    """It fills a tensor with the rows from some place on, `count` values from each."""
     stored = tensor_type(field)
 
     def as_samples(values: np.ndarray) -> torch.Tensor:
@@ -203,7 +203,6 @@ def _host_filler(
         copier.fill(values.view(field.dtype) if out.dtype is stored else values, first)
         return out
 
-    count = math.prod(field.shape)
     copier = Copier(found, count, to.take, _decode, tile_values(), finish if step else None)
     return fill
 

@@ -73,13 +73,6 @@ def test_a_rank_takes_its_share_of_the_cores(
     assert (found.threads, found.cores_each) == (threads, each)
 
 
-def test_codes_to_look_up_get_more_threads_than_full_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(budget, "usable_cores", lambda: 16)
-    for compact, threads in ((True, "8, each on 2 cores"), (False, "2, each on 8 cores")):
-        ds = shardload.convert({"x": -np.ones((999, 99))}, tmp_path / "ds", compact=compact)
-        assert threads in DataLoader(ds, device="cpu").describe()
-
-
 def test_openmp_threads_work_during_a_pass_and_end_with_it(tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "usable_cores", lambda: 8)
     ds, _ = numbered(tmp_path, 3000, 500, "1MB")

@@ -220,9 +220,10 @@ class Reading:
 
     def _in_loop(self) -> Fetched:
         def length(before: int) -> int:
-            return min(most, _GROWTH * before or 1, _MAX_STEPS)
+            return min(most, growth * before or 1, _MAX_STEPS)
 
-        most = 1
+        # A sampler may learn from the loop, so it is not drawn far ahead at first.
+        most, growth = 1, _GROWTH if isinstance(self.runs, ScheduledRuns) else 4
         for find_run in self._runs(self.runs.next, length, False):
             most = in_loop.most_steps(self.plan, run := find_run())
             yield from in_loop.steps_of(self.plan, run, self.laps)
