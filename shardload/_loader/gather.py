@@ -22,8 +22,11 @@ class _Share(NamedTuple):
     outputs: Any = None
 
 
-def gather(epochs: Epochs, latest: Pass | None, outputs: Any, device: torch.device) -> Any:
-    shares = [_share(epochs, latest, outputs)]
+def gather(
+    epochs: Epochs, latest: Pass | None, whole: Pass | None, outputs: Any, device: torch.device
+) -> Any:
+    """`whole` is the latest pass that was asked for more than it had, and so was no look."""
+    shares = [_share(epochs, latest, whole, outputs)]
     if (ranks := epochs.ranks().size) > 1:
         if not group_is_live() or dist.get_world_size(epochs.group) != ranks:
             raise UsageError(
@@ -51,7 +54,7 @@ def gather(epochs: Epochs, latest: Pass | None, outputs: Any, device: torch.devi
     return [chained[place] for place in first]
 
 
-def _share(epochs: Epochs, latest: Pass | None, outputs: Any) -> _Share:
+def _share(epochs: Epochs, latest: Pass | None, whole: Pass | None, outputs: Any) -> _Share:
     if isinstance(epochs.source, Mix):
         return _Share("a mixture's epoch is no pass over each sample. Give each part a loader.")
     if latest is None:
@@ -62,7 +65,13 @@ def _share(epochs: Epochs, latest: Pass | None, outputs: Any) -> _Share:
             f"the pass missed samples, as it ended after {latest.delivered:,} of"
             f" {schedule.steps:,} batches. Let the loop finish."
         )
-    indices = np.concatenate([np.empty(0, np.int64), *(run.indices for run in schedule.runs())])
+    indices = _indices(latest)
+    if whole and schedule.steps == 1 and not np.array_equal(indices, _indices(whole)):
+        return _Share(
+            "this loader has one batch, and next(iter(loader)) has shuffled it anew since the last"
+            " loop, so the outputs may be in either order. Call gather right after a loop over the"
+            " loader, or do not shuffle."
+        )
     is_tensor = isinstance(outputs, torch.Tensor)
     if not (outputs.ndim if is_tensor else isinstance(outputs, Sequence | np.ndarray)):
         return _Share(f"got {outputs!r:.60}; expected a tensor or a list, an entry per sample.")
@@ -78,3 +87,7 @@ def _share(epochs: Epochs, latest: Pass | None, outputs: Any) -> _Share:
         lambda tensor: tensor.detach().to("cpu", copy=True), outputs if is_tensor else list(outputs)
     )
     return _Share(None, order, indices, on_cpu)
+
+
+def _indices(of: Pass) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.int64), *(run.indices for run in of.schedule.runs())])

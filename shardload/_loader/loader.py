@@ -149,6 +149,7 @@ class DataLoader(Generic[T_co]):
         self._epoch = self._sampler_epoch = 0  # where the order is not ours
         self._drawn_seed: int | None = None  # likewise
         self._latest: Pass | None = None
+        self._whole: Pass | None = None  # the latest that a loop ran to its end
         self._watch = Stopwatch()
 
         source = source_of(dataset)
@@ -254,7 +255,7 @@ class DataLoader(Generic[T_co]):
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_latest": None, "_devices": [], "wrap_pass": None}
+        return {**vars(self), "_latest": None, "_whole": None, "_devices": [], "wrap_pass": None}
 
     @property
     def device(self) -> torch.device:
@@ -304,7 +305,7 @@ class DataLoader(Generic[T_co]):
         """
         if not (epochs := self.own_order):
             raise UsageError(_NOT_OUR_ORDER.format("gather"))
-        return gather(epochs, self._latest, outputs, self.device)
+        return gather(epochs, self._latest, self._whole, outputs, self.device)
 
     def store(self, function: Callable[[Any], Any], out: str | os.PathLike[str]) -> Dataset:
         """Store `function(batch)` for every sample as shards in data set order, and open them.
@@ -442,6 +443,7 @@ class DataLoader(Generic[T_co]):
             with closing(steps):
                 batches = epochs.counted(current, (finish(step) for step in steps))
                 yield from self.wrap_pass(batches, division) if self.wrap_pass else batches
+            self._latest = self._whole = current  # even if others began inside it
         finally:
             peeked = current.delivered == 1 < current.schedule.steps
             if peeked and self._latest is current and earlier[0]:

@@ -257,6 +257,31 @@ def test_dicts_pickling_and_gather_in_one_process(tmp_path):
         loader.gather(flat(labels(loader)))
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_gather_after_a_look_at_the_only_batch(tmp_path, shuffle):
+    loader, rows = DataLoader(numbered(tmp_path, 20)[0], 32, shuffle), list(range(20))
+    assert loader.gather(next(iter(loader))[1]).tolist() == rows
+    outputs = flat(labels(loader))
+    for _ in range(2):
+        next(iter(loader))
+        if shuffle:
+            with pytest.raises(UsageError, match="right after a loop"):
+                loader.gather(outputs)
+        else:
+            assert loader.gather(outputs) == rows
+    assert loader.gather(flat(labels(loader))) == rows
+
+
+@pytest.mark.parametrize("batch_size", [8, 32])
+@pytest.mark.parametrize("inside", [next, list])
+def test_gather_follows_the_outer_of_two_loops(tmp_path, batch_size, inside):
+    loader, outputs = DataLoader(numbered(tmp_path, 20)[0], batch_size, True), []
+    for _, y in loader:
+        outputs += y.tolist()
+        inside(iter(loader))
+    assert loader.gather(outputs) == list(range(20))
+
+
 def test_padded_fills_after_the_data():
     samples = [(torch.ones(1, 2), {"ids": [1, 2, 3]}, 5), (torch.ones(2, 1), {"ids": []}, 6)]
     image, extra, label = collate.padded(samples, value=-1)
