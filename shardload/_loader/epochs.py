@@ -61,13 +61,13 @@ class Epochs:
     #: Set by the integrations.
     by_trainer: bool = False
     seeded_by_trainer: bool = False
-    on_set_epoch: Callable[[int], None] | None = None
+    on_follow: Callable[[int], None] | None = None
+    followed: int | None = None  # the epoch that a trainer is in, by its own count
     _cursor: Cursor = field(default_factory=Cursor)
     _draw: Draw | None = None
     _running_seed: int = 0  # of the latest pass
     _loop_lags: Callable[[], bool] | None = None  # behind torch's workers, in that pass
     _begun: bool = False
-    _followed: bool = False  # a trainer's count of epochs, since any restored state
     _restored_on: str = ""  # the data's identity
     _unfinished: dict[int, Ordering] = field(default_factory=dict)  # by the restored epoch
     #: By epoch: what its latest pass went on from, and that pass's steps.
@@ -81,7 +81,7 @@ class Epochs:
         self._fit_to_source()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "on_set_epoch": None, "_loop_lags": None}
+        return {**self.__dict__, "on_follow": None, "_loop_lags": None}
 
     def ranks(self) -> Ranks:
         find_peers()  # so that a rank which waits for this one can see it
@@ -188,16 +188,19 @@ class Epochs:
     def set_epoch(self, epoch: int) -> None:
         self._forget_peeks()
         self._before_peeks = None
-        self._cursor.set_epoch(epoch := whole_number(epoch, "epoch", least=0))
+        self._cursor.set_epoch(whole_number(epoch, "epoch", least=0))
         self._loop_lags = None
-        if self.on_set_epoch:
-            self.on_set_epoch(epoch)
 
-    def follow_epoch(self, epoch: int) -> None:
+    def follow_epoch(self, count: int) -> None:
         """A trainer's count. It may have cycled the loader, or start anew with every call, and its
         transforms' draws must not repeat for that."""
-        self.set_epoch(max(epoch, self._cursor.earliest) if self._followed else epoch)
-        self._followed = True
+        if self.on_follow:
+            self.on_follow(count)
+        epoch = count if self.followed is None else max(count, self._cursor.place.epoch)
+        if self.followed not in (None, count):  # a restored position was in its last epoch
+            self._cursor.restore(epoch, 0)
+        self.set_epoch(epoch)
+        self.followed = count
 
     def state(self) -> dict[str, Any]:
         self._forget_peeks()
@@ -284,7 +287,7 @@ class Epochs:
             self._layouts = {epoch: (StepBounds.from_state(state), None)}
         self.choose_seed(whole_number(state["seed"], "The state's seed", least=None))
         self._cursor.restore(epoch, position)
-        self._before_peeks, self._loop_lags, self._followed = None, None, False
+        self._before_peeks, self._loop_lags, self.followed = None, None, None
         self._restored_on, self._carried = self.source.identity, carried
         self._unfinished = {epoch: old} if old else {}
 

@@ -1,6 +1,6 @@
 """A loader under Lightning's Trainer, which leaves any but torch's alone."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -16,7 +16,7 @@ def join(trainer: Any, loader: Any) -> None:
     if ranks and getattr(connector, "use_distributed_sampler", True):
         loader.divide_for("Lightning", ranks["rank"], ranks["num_replicas"])
     if loader.own_order and trainer.ckpt_path and trainer.state.fn == "fit":
-        loader.own_order.on_set_epoch = partial(_resume, ref(trainer), ref(loader))
+        loader.own_order.on_follow = partial(_resume, ref(trainer), ref(loader))
 
 
 def _resume(its_trainer: ref[Any], its_loader: ref[Any], epoch: int) -> None:
@@ -24,7 +24,7 @@ def _resume(its_trainer: ref[Any], its_loader: ref[Any], epoch: int) -> None:
     if (loader := its_loader()) is None or (trainer := its_trainer()) is None:
         return
     epochs, loop = loader.own_order, trainer.fit_loop
-    epochs.on_set_epoch = None
+    epochs.on_follow = None
     try:
         # It hands states over as it sets its loaders up. `estimated_stepping_batches` makes it do
         # that before it has read them, and from an epoch's end it never does.
@@ -37,13 +37,15 @@ def _resume(its_trainer: ref[Any], its_loader: ref[Any], epoch: int) -> None:
         )
         return
     stateful = [each for each in loaders if hasattr(each, "load_state_dict")]
-    for state in (s for each, s in zip(stateful, withheld, strict=False) if each is loader):
-        if loop.restarting:
-            epochs.restore(state)
-        elif state.get("epoch") == epoch:
-            with suppress(UsageError):  # between epochs, the data may change
+    for number, (each, state) in enumerate(zip(stateful, withheld, strict=False)):
+        if each is loader and state:
+            withheld[number] = {}  # or a loader that it asks for anew would go back to it
+            # Between epochs, the data may change.
+            with nullcontext() if loop.restarting else suppress(UsageError):
                 epochs.restore(state)
-        epochs.set_epoch(epoch)
+    if any(each is loader for each in loaders):
+        epochs.followed = loop.epoch_progress.current.started - 1
+        epochs.follow_epoch(epoch)
     alone = [*map(id, loaders)] == [id(loader)]
     if loop.restarting and alone and trainer.num_training_batches == len(loader):
         _count_steps_anew(loop.epoch_loop.batch_progress, len(loader), epochs.upcoming().division)

@@ -116,3 +116,26 @@ def test_a_loader_that_is_cycled_or_fitted_again_repeats_no_pass(tmp_path):
     for _ in range(2):
         trainer(3).fit(model, [short, long])
     assert len({tuple(batches[0]) for batches in model.seen}) == len(model.seen) == 36
+
+
+class Validated(Model):
+    def validation_step(self, batch, number):
+        pass
+
+
+@pytest.mark.parametrize("estimates", [False, True])
+@pytest.mark.parametrize(("rows", "validates"), [(4, False), (8, True), (12, False), (12, True)])
+def test_a_cycled_loader_resumes_in_its_own_epoch(tmp_path, estimates, rows, validates):
+    reloads = {"reload_dataloaders_every_n_epochs": int(rows == 12 and not validates)}
+    sets = [numbered(tmp_path, count)[0] for count in (rows, 20)]
+
+    def fit(*callbacks, **options):
+        model, loaders = Validated(estimates), [shardload.DataLoader(ds, 4, True) for ds in sets]
+        validation = shardload.DataLoader(sets[0], 4) if validates else None
+        trainer(3, *callbacks, **reloads).fit(model, loaders, validation, **options)
+        return model.seen
+
+    unbroken = fit(each_step(tmp_path), ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
+    places = {f"step={step}": step for step in range(1, 12)} | {"epoch=0": 5, "epoch=1": 10}
+    resumed = {name: fit(ckpt_path=tmp_path / f"{name}.ckpt") for name in places}
+    assert not [name for name, done in places.items() if resumed[name] != unbroken[done:]]
