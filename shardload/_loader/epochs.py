@@ -61,6 +61,7 @@ class Epochs:
     #: Set by the integrations.
     by_trainer: bool = False
     seeded_by_trainer: bool = False
+    gathered: bool = False  # the ranks' batches may be joined end to end
     on_follow: Callable[[int], None] | None = None
     followed: int | None = None  # the epoch that a trainer is in, by its own count
     _cursor: Cursor = field(default_factory=Cursor)
@@ -324,7 +325,8 @@ class Epochs:
         order, ahead, parts, _ = ordering.orders(
             seed, epoch, division, self._layout_for(epoch, division), self._of_parts()
         )
-        return Schedule(order, division, ranks.rank, devices, self._costs, ahead, parts)
+        in_turn = self.gathered and ranks.size > 1 and not ordering.varies
+        return Schedule(order, division, ranks.rank, devices, self._costs, ahead, parts, 0, in_turn)
 
     def _of_parts(self) -> Sequence[Carried]:
         return self._carried or mixtures.unchanged(self.source)

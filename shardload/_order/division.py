@@ -5,6 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from shardload._order.packing import ranges
+
 _MAX_SWAP_PAIRS = 1 << 18  # beyond this, parts are so large that dealing by size evens them out
 
 
@@ -68,6 +70,13 @@ class Division:
         if span.stop <= self.length - self.start:
             return np.arange(self.start + span.start, self.start + span.stop, span.step)
         return self.start + np.arange(span.start, span.stop, span.step) % (self.length - self.start)
+
+    def blocks(self, rank: int, first: int, last: int) -> np.ndarray:
+        """Like `positions`, with each step cut into consecutive parts of the same sizes."""
+        edges = np.array([self.dealt_before(step) for step in range(first, last + 1)])
+        each, more = np.divmod(np.diff(edges), self.ranks)
+        cards = ranges(edges[:-1] + rank * each + np.minimum(rank, more), each + (rank < more))
+        return self.start + cards % (self.length - self.start)
 
     def _cards(self, rank: int | None, first: int, last: int) -> range:
         cards = range(self.dealt_before(first), self.dealt_before(last))

@@ -41,6 +41,7 @@ class Schedule:
     ahead: Order | None = None
     parts: Order | None = None  # of a mixture
     lead: int = 0  # the step that comes first, out of its turn
+    consecutive: bool = False  # the ranks' batches, end to end, are in the step's order
 
     @property
     def steps(self) -> int:
@@ -73,6 +74,8 @@ class Schedule:
 
     def _dealt(self, first: int, last: int) -> tuple[np.ndarray, np.ndarray]:
         sizes = cut_evenly(self.division.sizes(self.rank, first, last), self.devices)
+        if self.consecutive:
+            return self.division.blocks(self.rank, first, last), sizes
         if self.costs and self.division.ranks * self.devices > 1:
             steps = [self._balanced(step, self.costs) for step in range(first, last)]
             return np.concatenate([np.empty(0, np.int64), *steps]), sizes

@@ -14,6 +14,11 @@ from shardload._order.division import Division
 def join(accelerator: Any, loader: Any) -> None:
     divide(accelerator, loader)
     loader.advances_sampler = True
+    if epochs := loader.own_order:
+        epochs.gathered = True
+        loader.total_batch_size = epochs.batch_size * epochs.ranks().size
+    elif size := getattr(loader.batch_sampler, "batch_size", None):
+        loader.total_batch_size = size * accelerator.num_processes
     loader.suggest_device(accelerator.device if accelerator.device_placement else "cpu")
     loader.wrap_pass = partial(marked, accelerator.gradient_state, 0)
     if "gather" not in vars(accelerator):

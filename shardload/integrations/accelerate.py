@@ -50,4 +50,5 @@ def in_order(accelerator: Any, loader: DataLoader[Any], batch_size: int | None) 
     other = loader.following(BatchSamplerShard(batches, ranks, rank) if ranks > 1 else batches)
     in_last_step = len(loader.dataset) % (batch_size * ranks)
     other.wrap_pass = partial(marked, accelerator.gradient_state, in_last_step)
+    other.total_batch_size = batch_size * ranks
     return other

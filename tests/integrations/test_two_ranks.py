@@ -143,6 +143,7 @@ def test_fabric_still_divides_torchs_loader(ranks_of):
 def test_accelerate_gathers_for_metrics_and_sees_a_samplers_end(ranks_of):
     for rank in ranks_of("accelerate"):
         assert rank["for metrics"] == [X[:21, 0].tolist()] * 2
+        assert rank["as torch's"] == [[X[:20, 0].div(2).tolist(), [*range(21)], 8]] * 2
         assert rank["direct"] == X[:21, 0].tolist() and {*rank["means"]} == {2}
         assert rank["sampled"] == [7, True] and rank["synced"]
 

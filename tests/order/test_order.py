@@ -14,7 +14,7 @@ from support.numbered import flat, samplers
 from torch.utils.data import BatchSampler
 
 from shardload import RankBatchSampler, UsageError
-from shardload._order.division import deal
+from shardload._order.division import Division, deal
 from shardload._order.permutation import Permutation, derive
 
 
@@ -224,3 +224,12 @@ def test_ranks_are_read_late_from_the_environment(monkeypatch):
         len(sampler)
     monkeypatch.setenv("RANK", "1")
     assert list(sampler) == [[1, 3, 5]]
+
+
+@given(st.integers(1, 60), st.integers(1, 5), st.integers(1, 5), st.booleans(), st.integers(0, 9))
+def test_blocks_have_each_step_in_its_order(length, batch_size, ranks, drop_last, start):
+    division = Division(start + length, batch_size, ranks, drop_last, True, start)
+    for step in range(division.steps):
+        blocks = [division.blocks(rank, step, step + 1) for rank in range(ranks)]
+        assert np.array_equal(np.concatenate(blocks), division.positions(None, step, step + 1))
+        assert [*map(len, blocks)] == [division.sizes(r, step, step + 1)[0] for r in range(ranks)]

@@ -66,6 +66,11 @@ found["for metrics"] = [
     for_metrics(accelerator, prepare(accelerator, loaders()[1], for_metrics=True)),
     for_metrics(accelerator, prepare(accelerator, singly)),
 ]
+found["as torch's"] = []
+for kind in (DataLoader, torch.utils.data.DataLoader):
+    even, uneven = (accelerator.prepare(kind(DS.subset(range(n)), 4)) for n in (20, 21))
+    objects = [y for _, ys in uneven for y in accelerator.gather_for_metrics(ys.tolist())]
+    found["as torch's"].append([for_metrics(accelerator, even), objects, even.total_batch_size])
 with complaints(found, "uneven"):
     for_metrics(accelerator, accelerator.prepare(loaders()[1]))
 direct = accelerator.prepare_data_loader(loaders()[1])
