@@ -8,6 +8,7 @@ import numpy as np
 from shardload._base.errors import UsageError
 from shardload._base.text import listing, plural
 from shardload._views.groups import Grouping
+from shardload._views.measures import column_of
 from shardload._views.source import Source
 from shardload._views.times import (
     AS_THEY_STAND,
@@ -15,6 +16,7 @@ from shardload._views.times import (
     date_columns,
     has_finer_times,
     numbered_dates,
+    short_dates,
     times_in,
     written_dates,
 )
@@ -68,7 +70,7 @@ def _in_time(
         if any((steps > 0).all() for steps in numbered.values()):
             return order, ()
         if not (found := written_dates(source)):
-            _refuse_unless_followed(source, numbered)
+            _refuse_unless_followed(source, numbered, series, order)
     names, times = [*found], [*found.values()]
     if not names:
         return order, ()
@@ -92,7 +94,7 @@ def _in_time(
         order, sorted_by = np.lexsort([*series, *times][::-1]), tuple(names)
         steps = _steps([*series, *times], order)
     if automatic and len(ties := np.flatnonzero(steps == 0)):
-        repeated = times[0][ties[0] if order is None else order[ties[0]]]
+        repeated = column_of(source, names[0])[ties[0] if order is None else order[ties[0]]]
         raise UsageError(
             f"Column {names[0]!r} has {repeated} more than once in a series, so windows may mix"
             " several. Name the columns that tell series apart with by=. If times do repeat, pass"
@@ -101,14 +103,31 @@ def _in_time(
     return order, sorted_by
 
 
-def _refuse_unless_followed(source: Source, numbered: dict[tuple[str, ...], np.ndarray]) -> None:
+def _refuse_unless_followed(
+    source: Source,
+    numbered: dict[tuple[str, ...], np.ndarray],
+    series: list[np.ndarray],
+    order: np.ndarray | None,
+) -> None:
     """`numbered` has the steps of such columns. Sorting by them unasked could scramble the rows."""
+
+    def follows(names: tuple[str, ...], steps: np.ndarray) -> bool:
+        return bool((steps > 0).all() or ((steps >= 0).all() and has_finer_times(source, names)))
+
     for names, steps in numbered.items():
-        if (steps < 0).any() or not has_finer_times(source, names):
+        if not follows(names, steps):
             time = list(names) if names[1:] else names[0]
             raise UsageError(
                 f"The time may be given by {listing(names)}, and does not rise from row to row. To"
                 f" sort by it, pass time={time!r}, and by= for several series. {AS_THEY_STAND}"
+            )
+    for name, readings in short_dates(source):
+        if not any(follows((name,), _steps([*series, each], order)) for each in readings):
+            raise UsageError(
+                f"Column {name!r} holds dates without their year or century, which do not rise from"
+                " row to row. To sort by them, add them in full, as in ds.with_fields(time=pandas"
+                f'.to_datetime(ds.column({name!r}), format="%b-%y").to_numpy()). Pass by= for'
+                f" several series. {AS_THEY_STAND}"
             )
 
 

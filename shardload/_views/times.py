@@ -18,12 +18,20 @@ from shardload._views.source import Source
 AS_THEY_STAND = "time=None takes the rows as they stand."
 _CLOCK = re.compile(r"(?i)([01]?\d|2[0-4])[:.]([0-5]\d)(?:[:.]([0-5]\d))? ?([ap]m)?")
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.]+)?")
-#: Months, quarters and days without marks, as dates that sort alike.
-_PERIODS = [
-    (re.compile(r"(?i)(\d{4})(?:[-/m]|[- ]?q)(\d\d?)"), r"\1-\2-1"),
-    (re.compile(r"(?i)([a-z]{3,9}|\d\d?)[-/ ](\d{4})"), r"\2-\1-1"),
-    (re.compile(r"((?:19|20)\d\d)(\d\d)(\d\d)"), r"\1-\2-\3"),
-]
+#: Weeks, months, quarters and days without marks, as dates that sort alike.
+_PERIODS = {
+    r"(\d{4})(?:[-/m]|[- ]?q)(\d\d?)": r"\1-\2-1",
+    r"(\d{4})[-/ ]?([a-z]{3,9})": r"\1-\2-1",
+    r"(?:([a-z]{3,9})[-/ ]?|(\d\d?)[-/ q]|q(\d)[-/ ]?)(\d{4})": r"\4-\1\2\3-1",
+    r"((?:19|20)\d\d)(\d\d)(\d\d)": r"\1-\2-\3",
+    r"(\d\d?)([a-z]{3})(\d{4})": r"\3-\2-\1",
+    r"(\d{4})[-/ ]?w(\d)": r"\1-1-1 0:0\2",
+    r"(\d{4})[-/ ]?w(\d\d)": r"\1-1-1 0:\2",
+    r"(\d{4})-?w(\d\d)-?(\d)": r"\1-1-1 0:\2:0\3",
+}
+#: `Jan-15` has a year or a day, and `15-Jan` too.
+_SHORT = re.compile(r"([a-z]{3,9})[-/ ](\d\d?)|(\d\d?)[-/ ]([a-z]{3,9})")
+_YEAR, _CENTURY = 366 * 86_400 * 10**6, 36_525 * 86_400 * 10**6  # in microseconds
 #: The least value by which a column so named counts as a time. A `date` may be a day of the month.
 _NUMBERED = {r"date|datetime|timestamp|year": 1000, r"(.*[_ ])?(date|time|timestamp)": 10_000_000}
 _FINER = re.compile(r"(?i).*(quarter|season|period|month|week|day|doy|date|hour|hr|time|minute)")
@@ -44,6 +52,23 @@ def written_dates(source: Source) -> dict[str, np.ndarray]:
     """The columns of text that is all dates, and not always the same."""
     found = {name: _dates(column_of(source, name), name) for name in _beginning_with_dates(source)}
     return {name: x for name, x in found.items() if x is not None and (x != x[0]).any()}
+
+
+def short_dates(source: Source) -> Iterator[tuple[str, list[np.ndarray]]]:
+    """Columns of text that lack the year or the century, with each way to read them.
+
+    Each row is taken to be near the one before, so these tell a direction, and cannot sort.
+    """
+    for name in _beginning_with_dates(source):
+        texts, readings = column_of(source, name), []
+        for order, dates in _readings(texts).items():
+            times, known = np.full(len(dates), np.nan), ~np.isnat(dates)
+            yearless = order == "mdy" and _SHORT.fullmatch(_first(texts))
+            period = _YEAR if yearless else _CENTURY
+            times[known] = np.unwrap(dates[known].view(np.int64), period=period)
+            readings.append(times)
+        if readings and len({*texts} - {None}) > 1:
+            yield name, readings
 
 
 def numbered_dates(source: Source) -> Iterator[tuple[tuple[str, ...], list[np.ndarray]]]:
@@ -104,28 +129,45 @@ def _dates(texts: np.ndarray, name: str) -> np.ndarray | None:
     if _ISO.fullmatch(str(texts[0])):
         with suppress(ValueError):
             return texts.astype("datetime64[us]")
-    different, ways = set(texts) - {None}, []
-    for order in ("dmy", "mdy"):
-        moments = {text: _moment(str(text), order) for text in different}
-        if None not in moments.values():
-            ways.append(np.array([*map(moments.get, texts)], "datetime64[us]"))
-    far = ways and (ways[0].view(np.int64) >= FAR_AHEAD).any()
-    if far and not re.search(r"\d{4}", str(min(different))):
+    if not (ways := [*_readings(texts).values()]):
         return None
-    if ways and (ways[0].argsort(kind="stable") != ways[-1].argsort(kind="stable")).any():
+    first, far = _first(texts), (ways[0].view(np.int64) >= FAR_AHEAD).any()
+    if _SHORT.fullmatch(first) or (far and not re.search(r"\d{4}", first)):
+        return None
+    if (ways[0].argsort(kind="stable") != ways[-1].argsort(kind="stable")).any():
         raise UsageError(
             f"Column {name!r} holds dates as text, which may have the day or the month first."
             f' Convert with type={{{name!r}: "date"}} and date_order="dmy" or "mdy".'
             f" {AS_THEY_STAND}"
         )
-    return next(iter(ways), None)
+    return ways[0]
+
+
+def _readings(texts: np.ndarray) -> dict[str, np.ndarray]:
+    """By each order of day and month in which all are dates or missing."""
+    different, ways = set(texts) - {None}, {}
+    for order in ("dmy", "mdy"):
+        moments = {text: _moment(str(text), order) for text in different}
+        if moments and None not in moments.values():
+            ways[order] = np.array([*map(moments.get, texts)], "datetime64[us]")
+    return ways
+
+
+def _first(texts: np.ndarray) -> str:
+    return next(str(text) for text in texts if text is not None).strip().lower()
 
 
 def _moment(text: str, order: str) -> int | None:
-    for form, spelt in _PERIODS:
-        if period := form.fullmatch(text.strip()):
+    if (moment := microseconds(text := text.strip().lower(), order)) is not None:
+        return moment
+    if short := _SHORT.fullmatch(text):
+        month, number = short[1] or short[4], int(short[2] or short[3])
+        day = f"2000-{month}-{number}" if order == "mdy" else f"{2000 + number}-{month}-1"
+        return microseconds(day, order)
+    for form, spelt in _PERIODS.items():
+        if period := re.fullmatch(form, text):
             return microseconds(period.expand(spelt), order)
-    return microseconds(text.strip(), order)
+    return None
 
 
 def _seconds(values: np.ndarray) -> np.ndarray | None:

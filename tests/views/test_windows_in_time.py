@@ -126,6 +126,12 @@ def test_only_rows_that_moved_change_what_a_state_is_of(tmp_path):
         "%m/%Y",
         "%YM%m",
         "%Y%m%d",
+        "%G-W%V",
+        "%GW%V%u",
+        "%Y-w%U",
+        "%Y-%b",
+        "%b%Y",
+        "%d%b%Y",
     ],
 )
 @pytest.mark.parametrize("shops", [1, 3])  # as text, and as categories
@@ -157,6 +163,42 @@ def test_numbers_named_as_dates_must_not_fall(tmp_path, name, first):
     with pytest.raises(UsageError, match=f"time='{name}'"):
         ds.windows(3)
     assert ds.windows(3, time=name)[0][0].tolist() == [0.5, 1.5, 2.5]
+
+
+@pytest.mark.parametrize("form", ["{0}Q{1}", "Q{1} {0}", "{1}Q{0}", "{0}-W{1}"])
+def test_quarters_and_weeks_order_the_rows(tmp_path, form):
+    periods = [form.format(2020 + n // 4, 1 + n % 4) for n in range(12)]
+    frame = pd.DataFrame({"when": periods, "label": np.arange(12) + 0.5})
+    assert stored(frame[::-1], tmp_path).windows(12)[0][0].tolist() == frame.label.tolist()
+    with pytest.raises(UsageError, match=f"has {periods[0]} more than once"):
+        stored(pd.concat([frame, frame]), tmp_path).windows(2)
+
+
+@pytest.mark.parametrize(
+    ("form", "first", "step"),
+    [
+        ("%b-%y", "2015-01", "MS"),
+        ("%b-%y", "1998-01", "QS"),
+        ("%b-%y", "1955-01", "YS"),
+        ("%y-%b", "2001-01", "MS"),
+        ("%b %d", "2015-12-20", "D"),
+        ("%d-%b", "2015-01-01", "30D"),
+        ("%m/%d/%y", "1962-01-02", "200D"),
+    ],
+)
+def test_dates_without_their_year_or_century_must_not_fall(tmp_path, form, first, step):
+    dates = pd.date_range(first, periods=30, freq=step).strftime(form)
+    frame = pd.DataFrame({"when": dates, "label": np.arange(30) + 0.5})
+    assert stored(frame, tmp_path).windows(30)[0][0].tolist() == frame.label.tolist()
+    shops = pd.concat([frame.assign(shop="a"), frame.assign(shop="b")])
+    for rows in (shops, shops.sort_values("label")):
+        assert len(stored(rows, tmp_path).windows(30, by="shop")) == 2
+    for rows in (frame.sample(frac=1, random_state=0), frame[::-1]):
+        with pytest.raises(UsageError, match=r"without their year.*with_fields"):
+            (ds := stored(rows, tmp_path)).windows(30)
+    if first in ("2015-01", "1998-01"):
+        ds = ds.with_fields(time=pd.to_datetime(ds.column("when"), format="%b-%y").to_numpy())
+        assert ds.windows(30)[0][0].tolist() == frame.label.tolist()
 
 
 def test_a_clock_of_twelve_hours(tmp_path):
