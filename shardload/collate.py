@@ -103,15 +103,12 @@ def flat(samples: Sequence[Any]) -> dict[str, Any]:
         raise UsageError("collate.flat takes samples that are dicts. Use ds.as_dict().")
     names = list(samples[0])
     columns = [[_as_tensor(sample[name]) for sample in samples] for name in names]
-    if MASK in names:
-        refuse_padding(columns[names.index(MASK)])
     return flatten(columns, names)
 
 
 def refuse_padding(masks: Any) -> None:
-    """Where samples are put end to end, their masks are dropped."""
-    rows = [x.reshape(-1) for x in masks if _has_rows(x) and x.shape[:-1].numel() == 1]
-    if rows and ((joined := torch.cat(rows)) == 0).any() and (joined == 1).any():
+    """Takes the values of several samples' masks, which are dropped where those are joined."""
+    if (masks == 0).any() and (masks == 1).any():
         raise UsageError(
             f"The {MASK} of these samples has zeros, so they are padded, and a model would learn"
             " the padding as tokens. Tokenize with padding=False."
@@ -120,7 +117,10 @@ def refuse_padding(masks: Any) -> None:
 
 def flatten(columns: Sequence[Any], names: Sequence[str]) -> dict[str, Any]:
     """`flat`, from a batch's fields. After those of packs may come their `Bounds`."""
-    batch = {name: column for name, column in zip(names, columns, strict=False) if name != MASK}
+    batch = dict(zip(names, columns, strict=False))
+    masks = (x for x in batch.pop(MASK, ()) if _has_rows(x) and x.shape[:-1].numel() == 1)
+    if rows := [x.reshape(-1) for x in masks]:
+        refuse_padding(torch.cat(rows))
     if len(columns) > len(names):
         (bounds, longest), shape = columns[-1], batch[POSITIONS].shape
         for name, values in batch.items():

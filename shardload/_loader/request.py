@@ -14,7 +14,6 @@ from shardload._loader.sampler import RankBatchSampler, RankSamples
 from shardload._views.concat import SAME_CODES, unlike_codes
 from shardload._views.foreign import Tensors
 from shardload._views.mix import NEEDS_OUR_ORDER, Mixture
-from shardload._views.packs import refuse_if_padded
 from shardload._views.shards import shards_in
 from shardload._views.source import Source, joined_as
 
@@ -103,8 +102,6 @@ class Request:
         lacks = collate.POSITIONS not in [part.name for part in source.parts]
         if self.collate_fn is collate.flat and lacks and "packs" in joined_as(source):
             raise UsageError("collate.flat tells documents apart by position_ids. Select it too.")
-        if self.collate_fn is collate.flat and self.reads(source) and shards:
-            refuse_if_padded(source)
         for *_, how in unlike_codes([source]):
             raise UsageError(f"The joined data sets differ in {how}. {SAME_CODES}")
 

@@ -17,15 +17,14 @@ from shardload._device.dense import as_bits, tensor_type
 from shardload._device.transfer import Transfer
 from shardload._order.packing import Packing, packed, ranges
 from shardload._store.fields import MISSING_CLASS, Field, Ragged, offsets_of
+from shardload._views.added import Array
 from shardload._views.measures import lengths_of
-from shardload._views.mix import index_count
 from shardload._views.parts import Part, Values
-from shardload._views.shards import Shards, shards_read
+from shardload._views.shards import Shards
 from shardload._views.source import FoundField, Holder, Source, View, check_range, identity_of
 from shardload.collate import LABELS, MASK, POSITIONS, Padded, can_hold, pad_values, refuse_padding
 
 _COMPARED_AT_ONCE = 1 << 20
-_MASKS_READ, _REMOTE_MASKS_READ = 256, 16
 
 
 def packs_of(
@@ -33,8 +32,8 @@ def packs_of(
 ) -> Packs:
     length = whole_number(length, "length", least=1)
     overlong = choice(overlong, "overlong", ("refuse", "split", "cut"))
-    refuse_if_padded(parent)
-    names = [part.name for part in parent.parts]
+    if MASK in (names := [part.name for part in parent.parts]):
+        _refuse_if_padded(parent)
     pads = dict(zip(names, pad_values(Padded(pad), names, len(names)), strict=True))
     # With a mask of ones, a model would let a pack's documents attend to each other.
     plain = (x for x in parent.parts if x.role == "plain" and not x.placement)
@@ -62,13 +61,15 @@ def packs_of(
     return Packs(parent, packing, length, lists, pads, (*lists, POSITIONS))
 
 
-def refuse_if_padded(source: Source) -> None:
-    """Tokenizers pad whole batches, so samples from all over show it."""
-    if (count := index_count(source)) and MASK in [part.name for part in source.parts]:
-        some = np.unique(np.linspace(0, count - 1, _MASKS_READ, dtype=np.int64))
-        if any(each.reader.remote for each in shards_read(source)):
-            some = np.arange(min(count, _REMOTE_MASKS_READ))  # each may cost a download
-        refuse_padding(*source.selecting([MASK], keyed=False).read(some, Transfer()))
+def _refuse_if_padded(parent: Source) -> None:
+    """Packs never read the masks again, so all are read now."""
+    for leaf, name, _, own in parent.locate_field(MASK, np.arange(len(parent))):
+        if isinstance(leaf, Array):
+            refuse_padding(leaf.values[own])
+        elif isinstance(leaf, Shards) and len((field := leaf.field(name)).shape) <= field.dense:
+            for batch in leaf.reader.scan([field], np.sort(leaf.view.rows_of(own))):
+                masks = batch[field.name]
+                refuse_padding(masks.values if isinstance(masks, Ragged) else masks)
 
 
 def _common_lengths(parent: Source, names: Sequence[str]) -> np.ndarray:

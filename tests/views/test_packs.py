@@ -143,11 +143,22 @@ def test_samples_that_a_tokenizer_has_padded_are_refused(tmp_path, masks):
     padded = stored(samples, tmp_path)
     for view in (padded, padded + padded, shardload.mix([padded, padded], [1, 1], 99)):
         with pytest.raises(UsageError, match="padding=False"):
-            DataLoader(view, 2, collate_fn=collate.flat)
+            list(DataLoader(view, 2, collate_fn=collate.flat))
     with pytest.raises(UsageError, match="padding=False"):
         collate.flat(samples)
     with pytest.raises(UsageError, match="padding=False"):
         padded.pack(8)
+
+
+def test_padding_is_found_in_any_sample_that_is_used(tmp_path):
+    masks = [[1] * (1 + n % 3) + [int(n != 1001)] for n in range(2000)]
+    ds = stored([{"input_ids": mask, "attention_mask": mask} for mask in masks], tmp_path)
+    added = ds.select("input_ids").with_fields(attention_mask=ds.select("attention_mask"))
+    for use in (lambda x: x.pack(8), lambda x: list(DataLoader(x, 99, collate_fn=collate.flat))):
+        for view in (ds, ds.subset(slice(1000)) + ds, added):
+            with pytest.raises(UsageError, match="padding=False"):
+                use(view)
+        assert len(use(ds.subset(slice(0, None, 2))))
 
 
 @pytest.mark.parametrize("mask", [None, "all", torch.zeros(2), torch.ones(2, 2).long().tril()])
