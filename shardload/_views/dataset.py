@@ -153,7 +153,8 @@ class Dataset(OurDataset):
         return read([operator.index(index)])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        return [self[index] for index in indices] if self._one_by_one else self._samples(indices)
+        singly = self._one_by_one or any(map(np.ndim, indices[:1]))
+        return [self[index] for index in indices] if singly else self._samples(indices)
 
     @property
     def fields(self) -> dict[str, Field]:

@@ -208,3 +208,17 @@ def test_loaders_do_not_pass_over_a_subclass_indexing(small):
     small.__class__ = Negated
     for loader in (shardload.DataLoader, torch.utils.data.DataLoader):
         assert next(iter(loader(small, 2))).tolist() == [-1, 0]
+
+
+@pytest.mark.parametrize("form", [torch.clone, torch.Tensor.numpy, torch.Tensor.tolist, list])
+def test_a_subset_by_a_column_of_indices_gives_what_indexing_gives(tmp_path, form):
+    ds, x = numbered(tmp_path, 9)
+    rows, tensors = (torch.arange(9) % 2).nonzero(), TensorDataset(*ds[:])
+    for whole in (ds, tensors):
+        subset = Subset(whole, form(rows))
+        for kind in (shardload.DataLoader, torch.utils.data.DataLoader):
+            for each in (subset, Subset(subset, range(4))):
+                ((xs, ys),) = kind(each, 4)
+                assert xs.cpu().equal(x[rows]) and ys.cpu().equal(rows)
+    pairs = Subset(tensors, form(rows.view(2, 2)))
+    assert next(iter(shardload.DataLoader(pairs, 2)))[1].tolist() == [[1, 3], [5, 7]]
