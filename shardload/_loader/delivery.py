@@ -22,12 +22,13 @@ from shardload._views.parts import (
     as_dicts,
     as_samples,
     first_sample,
+    is_pil,
     parts_of,
     sample_count,
 )
 from shardload.collate import pad
 from shardload.transforms._base import Columns, stacked_if_alike
-from shardload.transforms._forms import has_channels_first, is_pil, plain
+from shardload.transforms._forms import has_channels_first, plain
 from shardload.transforms._pairs import check_followers, with_roles
 from shardload.transforms._per_sample import Calls, Timer
 from shardload.transforms._pipeline import Pipeline

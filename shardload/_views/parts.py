@@ -125,8 +125,12 @@ def role_on_grid(name: Any, value: Any) -> Literal["mask", "layer"]:
     return _role(str(name), dtype, shape_of(value) or ())
 
 
+def is_pil(value: Any) -> bool:
+    return hasattr(type(value), "getbands")
+
+
 def shape_of(value: Any) -> Shape:
-    if hasattr(type(value), "getbands"):
+    if is_pil(value):
         return len(value.getbands()), value.height, value.width
     dense = isinstance(value, torch.Tensor | np.ndarray) and not getattr(value, "is_nested", False)
     return tuple(value.shape) if dense else None

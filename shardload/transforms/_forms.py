@@ -11,14 +11,10 @@ import torch
 
 from shardload._base.errors import UsageError
 from shardload._codecs.stored import Photo
-from shardload._views.parts import channels_last
+from shardload._views.parts import channels_last, is_pil
 from shardload.transforms._steps import comes_from
 
 FORMS = ("pil", "tensor", "numpy")
-
-
-def is_pil(value: Any) -> bool:
-    return hasattr(type(value), "getbands")
 
 
 def is_stored_picture(value: Any) -> bool:

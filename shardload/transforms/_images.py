@@ -24,10 +24,11 @@ from shardload._views.parts import (
     cut,
     delivered,
     first_sample,
+    is_pil,
     shape_of,
 )
 from shardload.transforms._base import Columns, Draws, Transform
-from shardload.transforms._forms import as_tensor, is_pil
+from shardload.transforms._forms import as_tensor
 
 #: One tensor of shape (N, ..., H, W), or a list of pictures whose sizes may differ.
 Images: TypeAlias = torch.Tensor | list[torch.Tensor]

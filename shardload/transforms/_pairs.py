@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from shardload._base.errors import UsageError
-from shardload._views.parts import Part, covers, role_on_grid
-from shardload.transforms._forms import as_form, as_tensor, is_pil, plain
+from shardload._views.parts import Part, covers, is_pil, role_on_grid
+from shardload.transforms._forms import as_form, as_tensor, plain
 from shardload.transforms._steps import (
     chosen_types,
     declared,

@@ -17,13 +17,12 @@ from shardload._base.errors import UsageError, choice
 from shardload._codecs.stored import Photo
 from shardload._device.crossing import moved
 from shardload._views.detection import target_part
-from shardload._views.parts import Part
+from shardload._views.parts import Part, is_pil
 from shardload.transforms._base import Columns, Draws
 from shardload.transforms._forms import (
     FORMS,
     as_form,
     has_channels_first,
-    is_pil,
     is_stored_picture,
     only_as_tensor,
     plain,
