@@ -18,13 +18,12 @@ class Subset(View):
         self._whole, self._given = whole, given
         self._indices: np.ndarray | None = None  # in the parent, where they differ from ours
         if self.readable or shards_in(whole):  # other data sets may take any keys
-            self._given = given = _as_array(given)
+            self._given = _as_array(given)
             # Indexing gives a sample one more dimension if its index has one, as from `nonzero`.
-            self.readable &= given.ndim == 1
+            self.readable &= self._given.ndim == 1
         if self.readable or shards_in(whole):
-            self._indices = as_indices(
-                given[:, 0] if given.shape[1:] == (1,) else given, len(whole)
-            )
+            rows = self._given[:, 0] if self._given.shape[1:] == (1,) else self._given
+            self._indices = as_indices(rows, len(whole))
             if isinstance(shards := whole.simplest(), Shards):  # a cache then holds these alone
                 self.parent, self._indices = shards.subset(self._indices), None
 
