@@ -12,11 +12,13 @@ _PRECEDES_FRAME = np.isin(np.arange(-0xFF00, 256), (0xC4, 0xDB, 0xDD, *range(0xE
 
 
 def frames_of(files: Spans) -> np.ndarray:
-    """Each JPEG's height, width and sampling.
+    """Each JPEG's height, width and sampling, and where in it the segment with those starts.
 
-    The sampling is 0 where a GPU cannot decode it, and the size too where Pillow must tell that.
+    The sampling is 0 where a GPU cannot decode it, the start too unless it has one or three
+    components, and all where Pillow must tell the size.
     """
     found = np.zeros((len(files), _FRAME_BYTES), np.uint8)
+    offsets = np.zeros(len(files), np.int64)
     if len(numbers := np.flatnonzero(files.sizes >= _FRAME_BYTES)):
         starts, lowest = files.starts[numbers], int(files.starts[numbers].min())
         places, lasts = starts - lowest, starts - lowest + files.sizes[numbers] - _FRAME_BYTES
@@ -32,10 +34,11 @@ def frames_of(files: Spans) -> np.ndarray:
             places[left] += (head[goes_on] & 0xFFFF) + 2
         is_jpeg &= places <= lasts
         found[numbers[is_jpeg]] = memory[places[is_jpeg]]
+        offsets[numbers] = places + lowest - starts
     sides, count = found[:, 5:9].view(">u2").astype(np.int64), found[:, 9]
     sound = _IS_FRAME[found[:, 1]] & (found[:, 0] == 0xFF) & (found[:, 4] == 8)
     area, longer = sides[:, 0] * sides[:, 1], np.maximum(*sides.T)
     sound &= (area > 0) & (area <= pictures.MAX_PIXELS) & (longer <= _MAX_SIDE)
     sampling = np.where(count == 1, 0x11, jpeg.sampling_of(found[:, 11::3]) * (count == 3))
     sampling *= (found[:, 1] != 0xC2) & (files.sizes <= jpeg.MAX_FILE_BYTES)
-    return np.column_stack([sides, sampling]) * sound[:, None]
+    return np.column_stack([sides, sampling, offsets * (count | 2 == 3)]) * sound[:, None]

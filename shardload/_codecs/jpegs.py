@@ -39,7 +39,7 @@ class GpuPhotos(Photos):
         super().__init__(files, orientations, place, to)
         self._direct, self.nbytes = direct, int(files.sizes.sum())
         if place.reader in _doubted:
-            self._frames[_doubted[place.reader][place.rows], 2] = 0
+            self._frames[_doubted[place.reader][place.rows], 2:] = 0
 
     def whole(self) -> torch.Tensor | list[torch.Tensor]:
         windows = np.hstack([np.zeros_like(self.sizes), self.sizes])
@@ -84,7 +84,7 @@ class GpuPhotos(Photos):
         return flat
 
     def _planes(self, windows: np.ndarray, number: int) -> np.ndarray:
-        return self._decoder(number, windows[number].tolist())().transpose(2, 0, 1)[:3].copy()
+        return self._window(number, windows[number].tolist()).transpose(2, 0, 1)[:3].copy()
 
 
 def _shaped(

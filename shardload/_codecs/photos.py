@@ -1,7 +1,6 @@
 """A run's photos, from their files to uint8 RGB tensors on the device, by Pillow."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -33,7 +32,7 @@ class Photos(PhotoBatch):
         swapped = TURNS[self._orientations, :1]
         sizes = np.where(swapped, self._frames[:, 1::-1], self._frames[:, :2])
         if len(some := np.flatnonzero(sizes[:, 0] == 0)):
-            others = [*map(self._files.row, some.tolist())]
+            others = self._files[some].views()
             sizes[some] = upright_sizes(others, self._orientations[some], self._place.of(some))
         return sizes
 
@@ -41,7 +40,7 @@ class Photos(PhotoBatch):
         images = []
         for number in range(len(self._files)):
             with out_of_turn():
-                pixels = self._decoder(number)()
+                pixels = self._pixels(number)
                 planes = self._to.allocate((3, *pixels.shape[:2]), pixels.dtype)
                 planes[...] = pixels.transpose(2, 0, 1)[:3]
             images.append(self._to.send(planes))
@@ -54,36 +53,37 @@ class Photos(PhotoBatch):
         batch = for_batches((len(shapes), *shapes[0]), _BYTE) if stacked else None
         results = [np.empty(shape, _BYTE) for shape in shapes] if batch is None else list(batch)
         room = fresh((4 * int(self.sizes.prod(axis=1).max(initial=0)),), _BYTE)
-        scaler, decoding, listed = _Scaler(room, mode), stage("decoding"), windows.tolist()
-        # Python is several times slower between two photos, which empty the processor's cache, and
-        # other threads wait meanwhile. So all that can be is done beforehand.
-        decoders = [self._decoder(number, window, room) for number, window in enumerate(listed)]
-        for decode, window, result in zip(decoders, listed, results, strict=True):
+        scaler, decoding = _Scaler(room, mode), stage("decoding")
+        for number, (window, result) in enumerate(zip(windows.tolist(), results, strict=True)):
             with decoding:
-                pixels = decode()
+                pixels = self._window(number, window, room)
             result[...] = scaler.planes(pixels, window[:2], result.shape[1:])
         return torch.from_numpy(batch) if batch is not None else [*map(torch.from_numpy, results)]
 
-    def _decoder(
-        self, number: int, window: Sequence[int] = (), room: np.ndarray | None = None
-    ) -> Callable[[], np.ndarray]:
-        """It gives the photo or its window, with the channels last. With four, it is in `room`."""
-        file, orientation = self._files.row(number).data, int(self._orientations[number])
-        top, left, height, width = window or (0, 0, pictures.MAX_PIXELS, pictures.MAX_PIXELS)
-        decode: Callable[[], np.ndarray] = partial(pictures.decode, file, orientation)
-        if orientation == 1:
-            decode = pictures.top_decoder(file, top + height, room)
+    def _window(self, number: int, window: list[int], room: np.ndarray | None = None) -> np.ndarray:
+        top, left, height, width = window
+        pixels = self._pixels(number, top + height, room)[top : top + height, left : left + width]
+        if pixels.shape[:2] != (height, width):
+            raise damaged(self._place.of(number), "is damaged (its header gives two sizes)")
+        return pixels
 
-        def decoded() -> np.ndarray:
-            try:
-                pixels = decode()[top : top + height, left : left + width]
-                if window and pixels.shape[:2] != (height, width):
-                    raise pictures.BadPicture("is damaged (its header gives two sizes)")
-            except pictures.BadPicture as fault:
-                raise damaged(self._place.of(number), fault) from None
-            return pixels
+    def _pixels(
+        self, number: int, rows: int = pictures.MAX_PIXELS, room: np.ndarray | None = None
+    ) -> np.ndarray:
+        """At least so many rows. The channels are last; with a fourth, it lies in any `room`."""
+        file, orientation, frame = self._listed[number]
+        try:
+            if orientation == 1:
+                return pictures.decode_top(file.data, frame, rows, room)
+            return pictures.decode(file.data, orientation)
+        except pictures.BadPicture as fault:
+            raise damaged(self._place.of(number), fault) from None
 
-        return decoded
+    @cached_property
+    def _listed(self) -> list[tuple[np.ndarray, int, int]]:
+        """All at once, since Python is slow between two photos, and other threads wait for it."""
+        each = self._files.views(), self._orientations.tolist(), self._frames[:, 3].tolist()
+        return [*zip(*each, strict=True)]
 
 
 class _Scaler:
@@ -98,7 +98,7 @@ class _Scaler:
         self._shape: tuple[int, ...] = ()
 
     def planes(self, pixels: np.ndarray, corner: list[int], size: tuple[int, ...]) -> np.ndarray:
-        """Of a window with this top and left, as `_decoder` gives it. Good until the next call."""
+        """Of a window with this top and left, as `_window` gives it. Good until the next call."""
         (height, width, channels), (top, left) = pixels.shape, corner
         if (height, width) == size:
             return pixels.transpose(2, 0, 1)[:3]

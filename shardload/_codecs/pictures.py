@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import io
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from typing import BinaryIO
 
@@ -94,50 +94,39 @@ def upright(data: bytes | memoryview, orientation: int) -> Image.Image:
     return picture
 
 
-def plain_size(data: memoryview) -> tuple[int, int] | None:
-    """Height and width, if this is the 8-bit grey or YCbCr JPEG that every decoder reads alike."""
-    return None if (at := _plain_frame(data)) is None else _size_in(data, at)
+def decode_top(
+    data: memoryview, frame: int, rows: int, room: np.ndarray | None = None
+) -> np.ndarray:
+    """Like `decode`, unturned, for a JPEG whose `frame` starts there, as `frames_of` finds it.
 
-
-def top_decoder(
-    data: memoryview, rows: int, room: np.ndarray | None = None
-) -> Callable[[], np.ndarray]:
-    """It does as `decode`, unturned. A plain JPEG may end after `rows`, gets a channel of padding,
-    and goes to the start of any `room`.
-
+    It may end after `rows`, gets a channel of padding, and goes to the start of any `room`.
     `decode` holds the GIL while it parses the header, and copies the pixels out twice.
     """
-    if (at := _plain_frame(data)) is None or not _has_turbo():
-        return partial(decode, data, 1)
-    (height, width), rows = _size_in(data, at), max(_LEAST_SIDE, rows + 2)  # colours blend
-    is_cut = rows < height and data[at + 1] != _PROGRESSIVE  # libjpeg skips what is left over
-    size = 4 * width * (height := rows if is_cut else height)
-    if len(room := fresh((size,), np.dtype(np.uint8)) if room is None else room) < size:
-        return partial(decode, data, 1)
-    pixels = room[:size].reshape(height, width, 4)
-    image = Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1)
-
-    def decoded() -> np.ndarray:
-        if is_cut:
-            struct.pack_into(">H", top := bytearray(data), at + 5, height)
-        with suppress(*DAMAGE):  # `decode` will name it
-            image.frombytes(top if is_cut else data, "jpeg", "RGBX", "")
-            if image.readonly:  # or else Pillow has written to a copy
-                return pixels
+    if not (frame and _has_turbo()):
         return decode(data, 1)
+    (height, width), top = struct.unpack_from(">HH", data, frame + 5), data
+    rows = max(_LEAST_SIDE, rows + 2)  # colours blend with the next pair's
+    if rows < height and data[frame + 1] != _PROGRESSIVE:  # libjpeg skips what is left over
+        struct.pack_into(">H", top := memoryview(bytearray(data)), frame + 5, height := rows)
+    size = 4 * height * width
+    pixels = fresh((size,), np.dtype(np.uint8)) if room is None else room[:size]
+    with suppress(*DAMAGE):  # `decode` will name it
+        image = Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1)
+        image.frombytes(top, "jpeg", "RGBX", "")
+        if image.readonly:  # or else Pillow has written to a copy
+            return pixels.reshape(height, width, 4)
+    return decode(data, 1)
 
-    return decoded
 
-
-def _plain_frame(data: memoryview) -> int | None:
-    """Where the segment with a plain JPEG's size starts."""
-    at, frame = 2, None
+def plain_size(data: memoryview) -> tuple[int, int] | None:
+    """Height and width, if this is the 8-bit grey or YCbCr JPEG that every decoder reads alike."""
+    at, size = 2, None
     if data[:2] != b"\xff\xd8":
         return None
     while at + 20 < len(data) and data[at] == 0xFF and data[at + 1] in _SEGMENTS:
         marker = data[at + 1]
         if marker == 0xDA:  # the pixels start
-            return frame
+            return size
         if marker == 0xEE and data[at + 4 : at + 9] == b"Adobe" and data[at + 15] != 1:
             return None
         if marker in (0xC0, 0xC1, _PROGRESSIVE):
@@ -150,13 +139,9 @@ def _plain_frame(data: memoryview) -> int | None:
                 and first != ord("R")
                 and sampling in (b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")
             )
-            frame = at if plain else None
+            size = (height, width) if plain else None
         at += 2 + (data[at + 2] << 8 | data[at + 3])
     return None
-
-
-def _size_in(data: memoryview, frame: int) -> tuple[int, int]:
-    return struct.unpack_from(">HH", data, frame + 5)
 
 
 @cache

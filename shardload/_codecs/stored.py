@@ -75,7 +75,7 @@ def checked(place: object) -> Iterator[None]:
         raise damaged(place, fault) from None
 
 
-def damaged(place: object, fault: Exception) -> StorageError:
+def damaged(place: object, fault: object) -> StorageError:
     return StorageError(f"The photo in {place} {fault}. Run `shardload verify` on it.")
 
 

@@ -109,7 +109,7 @@ def _ratios(shards: Shards, _: str, rows: np.ndarray) -> np.ndarray:
         photos = next(field for field in shards.fields if field.kind == "photo")
         turns = np.asarray(reader.read([schema.field("orientation")], rows)["orientation"])
         files = reader.in_place(photos, rows)
-        sizes = upright_sizes([*map(files.row, range(len(files)))], turns, Place(reader, rows))
+        sizes = upright_sizes(files.views(), turns, Place(reader, rows))
     return sizes[:, 1] / sizes[:, 0]
 
 

@@ -17,6 +17,7 @@ from shardload._store.shard import REMEDY, WIDTH, Maps
 Take: TypeAlias = Callable[[np.ndarray, np.ndarray, Any], None]
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 PAGE = 4096  # or a part of one. If any byte of it is mapped, all of it can be read
+_SHORT_ROW_BYTES = 1 << 14
 
 
 class Located(NamedTuple):
@@ -112,10 +113,7 @@ def row_spans(rows: Located, field: Field) -> tuple[np.ndarray, np.ndarray]:
 
 def row_views(rows: Located, field: Field) -> list[np.ndarray]:
     """The stored bytes of each row of a ragged field. They keep its map alive."""
-    starts, sizes = row_spans(rows, field)
-    starts, stops = starts - (lowest := int(starts.min())), starts + sizes - lowest
-    memory = memory_as_table(lowest, int(stops.max()), 1, rows.maps)[:, 0]
-    return [*map(memory.__getitem__, map(slice, starts.tolist(), stops.tolist()))]
+    return Spans(*row_spans(rows, field), rows.shards, rows.maps).views()
 
 
 @dataclass(frozen=True)
@@ -133,9 +131,13 @@ class Spans:
     def __getitem__(self, some: np.ndarray | slice) -> "Spans":
         return Spans(self.starts[some], self.sizes[some], self.shards[some], self.keep)
 
-    def row(self, number: int) -> np.ndarray:
-        start, size = int(self.starts[number]), int(self.sizes[number])
-        return memory_as_table(start, size, 1, self.keep)[:, 0]
+    def views(self) -> list[np.ndarray]:
+        if not len(self):
+            return []
+        starts = self.starts - (lowest := int(self.starts.min()))
+        stops = starts + self.sizes
+        memory = memory_as_table(lowest, int(stops.max()), 1, self.keep)[:, 0]
+        return [*map(memory.__getitem__, map(slice, starts.tolist(), stops.tolist()))]
 
     def pages(self) -> tuple[np.ndarray, np.ndarray]:
         """The addresses of each row's pages in turn, and where each row's begin among them."""
@@ -153,6 +155,8 @@ class Spans:
 def joined(views: list[np.ndarray], field: Field, allocate: Allocate) -> Ragged:
     offsets = offsets_of([*map(len, views)]) // field.item_bytes
     values = allocate((int(offsets[-1]), *field.shape), field.dtype)
-    if values.size:
+    if values.nbytes > _SHORT_ROW_BYTES * len(views):
         np.concatenate(views, out=as_bytes(values))
+    elif values.size:  # NumPy would hand over the GIL for each row
+        as_bytes(values)[:] = np.frombuffer(b"".join(views), np.uint8)  # type: ignore[arg-type]
     return Ragged(values, offsets)

@@ -46,7 +46,7 @@ def by_cpu(monkeypatch):
     seen, pixels = [], Photos._pixels
 
     def noted(photos, number, *rows):
-        seen.append(photos._files.row(number))
+        seen.append(photos._files.views()[number])
         return pixels(photos, number, *rows)
 
     monkeypatch.setattr(Photos, "_pixels", noted)

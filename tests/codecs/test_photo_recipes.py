@@ -15,7 +15,9 @@ import shardload
 from shardload import DataLoader
 from shardload import transforms as T
 from shardload._codecs import pictures
+from shardload._codecs.frames import frames_of
 from shardload._codecs.photos import _Scaler
+from shardload._store.copying import Spans
 
 KINDS = {
     "plain.jpg": (scene(90, 120), {"subsampling": 0}),
@@ -126,6 +128,7 @@ def test_the_cpus_quick_way_gives_the_pixels_of_pillow_and_torchvision(tmp_path,
     [
         *(("RGB", {"subsampling": n}) for n in range(3)),
         ("L", {}),
+        ("RGB", {"keep_rgb": True}),
         ("RGB", {"progressive": True}),
         ("RGB", {"restart_marker_rows": 1}),
         ("RGB", {"restart_marker_blocks": 2, "optimize": True}),
@@ -136,9 +139,12 @@ def test_the_top_of_a_jpeg_decodes_to_the_same_pixels(tmp_path, capfd, mode, how
     noise = np.random.default_rng(0).integers(0, 256, (75, 37, 3), np.uint8)
     path = save(Image.fromarray(noise).convert(mode), tmp_path / "a.jpg", **how)
     file, whole = np.fromfile(path, np.uint8), np.array(Image.open(path).convert("RGB"))
+    start = np.array([file.ctypes.data])
+    (frame,) = frames_of(Spans(start, np.array([len(file)]), start, file))[:, 3]
     for rows in range(1, 76):
-        assert np.array_equal(pictures.top_decoder(file.data, rows)()[:rows, :, :3], whole[:rows])
-    decoded = pictures.top_decoder(file.data, 30)()
+        top = pictures.decode_top(file.data, frame, rows)
+        assert top.shape[2] == 4 and np.array_equal(top[:rows, :, :3], whole[:rows])
+    decoded = pictures.decode_top(file.data, frame, 30)
     assert len(decoded) == (75 if "progressive" in how else 32)
     assert file.tobytes() == path.read_bytes() and not capfd.readouterr().err
 

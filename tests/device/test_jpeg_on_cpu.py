@@ -107,7 +107,7 @@ def test_what_the_gpu_cannot_decode_shows_in_the_header_or_is_doubted(program):
         saved(picture)[:100],
         b"",
     ]
-    assert frames(by_header).tolist() == [[30, 40, 0]] * 3 + [[0, 0, 0]] * 3
+    assert frames(by_header)[:, :3].tolist() == [[30, 40, 0]] * 3 + [[0, 0, 0]] * 3
     file = saved(picture)
     without_tables = file[: file.index(b"\xff\xc4")] + file[file.index(b"\xff\xda") :]
     assert Image.open(io.BytesIO(without_tables)).load()

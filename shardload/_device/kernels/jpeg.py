@@ -27,7 +27,7 @@ class Jpegs(NamedTuple):
     """With a row for each."""
 
     files: np.ndarray  # the address on the GPU, and the size
-    frames: np.ndarray  # height, width and sampling, as its header has them
+    frames: np.ndarray  # starting with the height, width and sampling in its header
     turns: np.ndarray  # whether it is swapped, and then upside down and mirrored, to be upright
     windows: np.ndarray  # top, left, height and width, inside the upright picture
     pixels: np.ndarray  # the address of the result's three planes
@@ -117,7 +117,9 @@ def planned(jpegs: Jpegs) -> tuple[np.ndarray, np.ndarray]:
     units = (np.minimum(corners + extents + margin, sides) - 1) // unit + 1 - first
     blocks = units[0] * units[1] * (factors[0] * factors[1]).sum(axis=0)
     places = np.zeros((5, len(blocks)), np.int64)
-    jobs = np.vstack([jpegs.files.T, jpegs.frames.T, corners, extents, first, units, turns, places])
+    jobs = np.vstack(
+        [jpegs.files.T, sides, sampling, corners, extents, first, units, turns, places]
+    )
     needs = [-(-jpegs.files[:, 1] // _CHUNK_BYTES), -(-blocks // _THREADS), blocks]
     return jobs.T.copy(), np.array(needs).T
 
