@@ -18,7 +18,7 @@ from shardload._store.fields import Field
 from shardload._store.reader import SplitReader
 from shardload._store.rows import Rows
 from shardload._store.shard import CODING
-from shardload._store.values import Copier, Found, copy_values, numpy_decode
+from shardload._store.values import Copier, Decoding, Found, copy_values
 
 _WORDS = torch.int64, torch.int32, torch.int16, torch.uint8
 _WHOLE_BYTES = 1 << 20  # a field that has no more is not worth a call for each piece
@@ -203,24 +203,31 @@ def _host_filler(
         copier.fill(values.view(field.dtype) if out.dtype is stored else values, first)
         return out
 
-    copier = Copier(found, count, to.take, _decode, tile_values(), finish if step else None)
+    copier = Copier(
+        found, count, to.take, _TorchDecoding(), tile_values(), finish if step else None
+    )
     return fill
 
 
-def _decode(codes: np.ndarray, how: int | np.ndarray, spare: np.ndarray) -> np.ndarray:
-    """Unlike NumPy and Arrow, torch does this on all of the thread's cores."""
-    given = torch.from_numpy(codes)
-    if isinstance(how, int):
-        values = torch.from_numpy(spare).copy_(given)
-        if how > 1:
-            values.div_(how)
-    elif torch.get_num_threads() == 1:  # there Arrow is the quicker
-        return numpy_decode(codes, how, spare)
-    else:
-        index = torch.from_numpy(fresh(codes.shape, np.dtype(np.int64))).copy_(given)
-        table = torch.from_numpy(how).expand(len(codes), -1)
-        torch.gather(table, 1, index, out=torch.from_numpy(spare.view(how.dtype)))
-    return spare
+class _TorchDecoding(Decoding):
+    """Unlike NumPy and Arrow, torch works on all of the thread's cores."""
+
+    def largest(self, codes: np.ndarray) -> int:
+        return int(torch.from_numpy(codes).amax() if codes.itemsize == 1 else codes.max())
+
+    def divided(self, numbers: np.ndarray, divisor: int, spare: np.ndarray) -> np.ndarray:
+        values = torch.from_numpy(spare).copy_(torch.from_numpy(numbers))
+        if divisor > 1:
+            values.div_(divisor)
+        return spare
+
+    def looked_up(self, codes: np.ndarray, bits: np.ndarray, spare: np.ndarray) -> np.ndarray:
+        if torch.get_num_threads() == 1:  # there Arrow is the quicker
+            return super().looked_up(codes, bits, spare)
+        index = torch.from_numpy(fresh(codes.shape, np.dtype(np.int64)))
+        table, out = torch.from_numpy(bits), torch.from_numpy(spare.view(bits.dtype))
+        torch.gather(table.expand(len(codes), -1), 1, index.copy_(torch.from_numpy(codes)), out=out)
+        return spare
 
 
 def _send_codes(found: Found, tables: np.ndarray, to: Transfer, out: torch.Tensor) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter, methodcaller
-from typing import NoReturn, TypeAlias
+from typing import NoReturn
 
 import numpy as np
 
@@ -21,9 +21,6 @@ from shardload._store.copying import (
 from shardload._store.fields import Field, as_arrow, as_bytes
 from shardload._store.shard import DIVISOR, HALVES, PLACE, REMEDY, SERIES, SIZE, WIDTH, Maps
 
-#: `decode(codes, how, spare)` gives the codes' values, which may be in `spare`. `how` is their
-#: divisor, or else the bits of their dictionary, which holds them all.
-Decode: TypeAlias = Callable[[np.ndarray, int | np.ndarray, np.ndarray], np.ndarray]
 TILE_VALUES = 1 << 18
 _USUAL_SHARE = 3 / 4  # of the rows, for their dictionary to be worth a pass of its own
 
@@ -46,18 +43,25 @@ class Found:
         return replace(self, addresses=self.addresses[some], codings=codings)
 
 
-def numpy_decode(codes: np.ndarray, how: int | np.ndarray, spare: np.ndarray) -> np.ndarray:
-    if isinstance(how, int):
-        spare[:] = codes
-        return spare if how == 1 else np.divide(spare, how, out=spare)
-    import pyarrow.compute as pc  # slow to import, but it takes twice as fast as NumPy
+class Decoding:
+    """The work on a tile of codes, in this thread. The values returned may be in `spare`."""
 
-    values = pc.take(as_arrow(how), as_arrow(codes.reshape(-1)), boundscheck=False)
-    return np.frombuffer(values.buffers()[1], spare.dtype, codes.size).reshape(codes.shape)
+    def largest(self, codes: np.ndarray) -> int:
+        return int(codes.max())
+
+    def divided(self, numbers: np.ndarray, divisor: int, spare: np.ndarray) -> np.ndarray:
+        spare[:] = numbers
+        return np.divide(spare, divisor, out=spare) if divisor > 1 else spare
+
+    def looked_up(self, codes: np.ndarray, bits: np.ndarray, spare: np.ndarray) -> np.ndarray:
+        import pyarrow.compute as pc  # slow to import, but it takes twice as fast as NumPy
+
+        values = pc.take(as_arrow(bits), as_arrow(codes.reshape(-1)), boundscheck=False)
+        return np.frombuffer(values.buffers()[1], spare.dtype, codes.size).reshape(codes.shape)
 
 
 def copy_values(found: Found, out: np.ndarray, take: Take) -> None:
-    Copier(found, out.shape[1], take).fill(out)
+    Copier(found, out.shape[1], take, Decoding()).fill(out)
 
 
 @dataclass
@@ -67,7 +71,7 @@ class Copier:
     found: Found
     count: int  # of the values in a row
     take: Take
-    decode: Decode = numpy_decode
+    decoding: Decoding
     tile_values: int = TILE_VALUES
     #: Gets each tile's values while they are still in the processor's cache, and fills the tile of
     #: the array. Only then may that have another type.
@@ -77,7 +81,7 @@ class Copier:
         found, codings = self.found, self.found.codings
         self._alike = codings is None or _usual(codings).all()
         self._width = int(codings[0, WIDTH]) if codings is not None and self._alike else 0
-        self._look_up = _LookUp(found, self.decode) if self._width else None
+        self._look_up = _LookUp(found, self.decoding) if self._width else None
         row_bytes = self.count * (self._width or found.dtype.itemsize)
         self._copy = copying_from(found.addresses, row_bytes, self.take, found.maps)
 
@@ -123,7 +127,7 @@ def ragged_values(rows: Located, field: Field) -> np.ndarray:
             continue
         counts = np.fromiter(map(len, views[some]), np.int64) // width
         if len(codes := np.concatenate(list(views[some])).view(f"u{width}")):
-            look_up = _LookUp(Found(some, codings[some], field.dtype, [rows.maps]))
+            look_up = _LookUp(Found(some, codings[some], field.dtype, [rows.maps]), Decoding())
             out = np.empty(len(codes), field.dtype)
             values = as_bytes(look_up(codes, out, methodcaller("repeat", counts)))
             ends = (counts.cumsum() * field.dtype.itemsize).tolist()
@@ -143,13 +147,13 @@ def _usual(codings: np.ndarray) -> np.ndarray:
 class _LookUp:
     """For rows with codes of one width. The dictionaries are read where they lie in the maps."""
 
-    def __init__(self, found: Found, decode: Decode = numpy_decode) -> None:
+    def __init__(self, found: Found, decoding: Decoding) -> None:
         codings = found.codings
         assert codings is not None
         if (codings[:, SERIES] == codings[0, SERIES]).all():
             codings = codings[codings[:, SIZE].argmax(), None]
         size, lowest = found.dtype.itemsize, int(codings[:, PLACE].min())
-        self._maps, self._sizes, self._decode = found.maps, codings[:, SIZE], decode
+        self._maps, self._sizes, self._how = found.maps, codings[:, SIZE], decoding
         firsts, self._divisor = (codings[:, PLACE] - lowest) // size, int(codings[0, DIVISOR])
         count = int((firsts + self._sizes).max())
         self._firsts = firsts.astype(np.uint32) if count < 1 << 32 else firsts
@@ -164,12 +168,13 @@ class _LookUp:
             if (codes > spread((self._sizes - 1).astype(codes.dtype))).any():
                 self._refuse()
             codes = codes + spread(self._firsts)
-        elif codes.max() >= self._sizes[0]:
+        elif self._halves:  # any bits are a number
+            return self._how.divided(codes.view(np.float16), self._divisor, spare)
+        elif self._how.largest(codes) >= self._sizes[0]:
             self._refuse()
         elif self._divisor:
-            numbers = codes.view(np.float16) if self._halves else codes
-            return self._decode(numbers, self._divisor, spare)
-        return self._decode(codes, self._table, spare)
+            return self._how.divided(codes, self._divisor, spare)
+        return self._how.looked_up(codes, self._table, spare)
 
     def _refuse(self) -> NoReturn:
         for maps in self._maps:
