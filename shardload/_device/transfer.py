@@ -21,7 +21,7 @@ from shardload._device.streams import Mark, keep_for_current_stream, on_side_str
 _TILE_VALUES = 1 << 19  # for each thread that works on it
 _LEAST_TILE_THREADS = 2  # in a smaller tile, the calls cost more than the cache saves
 Array: TypeAlias = np.ndarray | torch.Tensor
-STAGE_BYTES = 1 << 22  # for each thread that copies; larger pieces leave the processor's cache
+STAGE_BYTES = 1 << 23  # for a thread that copies; larger pieces leave the processor's cache
 _PAGEABLE_BYTES = 1 << 14  # CUDA may wait with a larger copy from memory that is not pinned
 
 
@@ -175,7 +175,7 @@ def _tensor(array: Array) -> torch.Tensor:
 
 def _take_to_gpu(table: torch.Tensor, index: torch.Tensor, out: torch.Tensor) -> None:
     """Through two pinned buffers, of which one is filled while the other is copied."""
-    rows = max(1, STAGE_BYTES * min(torch.get_num_threads(), 4) * len(out) // out.nbytes)
+    rows = max(1, STAGE_BYTES * min(torch.get_num_threads(), 2) * len(out) // out.nbytes)
     pieces = (
         [*zip(index.split(rows), out.split(rows), strict=True)]
         if rows < len(out)

@@ -10,7 +10,7 @@ from shardload._store.values import Found, copy_values
 
 _BLOCKS, _THREADS = 32, 512  # fewer do not fill the link, and more would hold up training
 _LOCAL_BLOCKS = 4096  # for rows in the GPU's own memory
-_CODE_BLOCKS = 64  # each byte that is read has several to write
+_CODE_BLOCKS = 256  # each code that is read is then looked up and written
 _READ_BYTES, _CODE_READ_BYTES, _LINE_BYTES = 16, 4, 128
 
 

@@ -22,7 +22,7 @@ from shardload._order.schedule import Run
 from shardload._views.parts import Values, cut
 from shardload._views.shards import Shards
 
-PIECE_BYTES = 1 << 23  # are copied at once, or else one batch
+PIECE_BYTES = 1 << 23  # are copied at once by up to four cores, or else one batch
 _RUN_SAMPLES, _RUN_BYTES = 1 << 16, 1 << 29  # are looked up at once
 
 
@@ -40,7 +40,8 @@ def most_steps(plan: Plan, run: Run) -> int:
 
 def steps_of(plan: Plan, run: Run, laps: Laps) -> Fetched:
     sizes = run.sizes[:, 0].tolist()
-    count = max(1, PIECE_BYTES // (max(sizes) * _sample_bytes(plan)))
+    most = PIECE_BYTES * min(max(1, torch.get_num_threads() // 4), 4)
+    count = max(1, most // (max(sizes) * _sample_bytes(plan)))
     groups = [sizes[start : start + count] for start in range(0, len(sizes), count)]
     edges = np.cumsum([0, *map(sum, groups)]).tolist()
     pieces = _pieces(plan, run.indices, [*map(slice, edges, edges[1:])])

@@ -35,8 +35,8 @@ from shardload.transforms._pipeline import Pipeline
 
 _MAX_STEPS = 2048  # in a run, whose batches are all cut at once
 _HEAD_START = 0.02  # seconds for the first batch, before a route is filled beside the pass
-_FIRST_DIRECT_BYTES = 1 << 23  # a quarter of a millisecond of the link
-_GROWTH = 16  # from run to run in the loop's thread; each costs the host the same, however short
+_FIRST_DIRECT_BYTES = 1 << 25  # a millisecond of the link, while the host starts the next run
+_GROWTH = 16  # from run to run, where each costs the host the same, however short
 
 FindRun = Callable[[], Run]
 
@@ -145,6 +145,11 @@ class Reading:
                 yield from self._from_cache() if plan.route.name == "cache" else self._direct()
         self.learnt.finished_a_pass = True
 
+    @property
+    def _growth(self) -> int:
+        """A sampler may learn from the loop, so it is not drawn far ahead at first."""
+        return _GROWTH if isinstance(self.runs, ScheduledRuns) else 4
+
     def _needs_threads(self) -> bool:
         if self.in_loop:  # only threads can wait for the disk while the loop trains
             return any(x.wants_notice if self.runs.ahead else x.is_cold for x in self.plan.readers)
@@ -191,13 +196,21 @@ class Reading:
         def length(before: int) -> int:
             """From one step on, so that the first batch comes at once."""
             most = self.learnt.steps_in(budget.run_bytes)
+            if self.plan.work == "jpegs":  # the threads share one GPU, and so need no fair shares
+                return min(most, self._growth * before or 1)
             share = max(self.runs.fair_share(budget.threads), most // 4 * (budget.cores_each > 1))
             return min(most, 4 * before or 1, share)
 
-        runs = self._runs(self.runs.next, length, staged=True)
+        def claim(steps: int) -> FindRun | None:
+            # Freeing a tensor hands over the GIL. That is cheap until a thread has this new run.
+            taken.clear()
+            return self.runs.next(steps)
+
+        taken: list[Any] = []
+        runs = self._runs(claim, length, staged=True)
         with closing(in_threads(self._prepare, runs, budget, background, first)) as prepared:
-            for shares, steps in prepared:
-                yield from stages.to_the_loop(self.plan, shares, steps)
+            for taken[:] in prepared:
+                yield from stages.to_the_loop(self.plan, *taken)
 
     def _prepare(self, find_run: FindRun) -> tuple[list[Share], list[Step]]:
         """In a thread. What it returns is complete."""
@@ -220,10 +233,9 @@ class Reading:
 
     def _in_loop(self) -> Fetched:
         def length(before: int) -> int:
-            return min(most, growth * before or 1, _MAX_STEPS)
+            return min(most, self._growth * before or 1, _MAX_STEPS)
 
-        # A sampler may learn from the loop, so it is not drawn far ahead at first.
-        most, growth = 1, _GROWTH if isinstance(self.runs, ScheduledRuns) else 4
+        most = 1
         for find_run in self._runs(self.runs.next, length, False):
             most = in_loop.most_steps(self.plan, run := find_run())
             yield from in_loop.steps_of(self.plan, run, self.laps)
