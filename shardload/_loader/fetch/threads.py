@@ -35,7 +35,7 @@ from shardload.transforms._pipeline import Pipeline
 
 _MAX_STEPS = 2048  # in a run, whose batches are all cut at once
 _HEAD_START = 0.02  # seconds for the first batch, before a route is filled beside the pass
-_FIRST_DIRECT_BYTES = 1 << 25  # a millisecond of the link, while the host starts the next run
+_FIRST_DIRECT_BYTES = 1 << 27  # they keep the link busy while the host starts the next run
 _GROWTH = 16  # from run to run, where each costs the host the same, however short
 
 FindRun = Callable[[], Run]
