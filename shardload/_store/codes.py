@@ -1,7 +1,7 @@
 """Turning values into one- or two-byte codes and their dictionary, without changing a bit."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice, product
 from typing import NamedTuple
@@ -40,9 +40,14 @@ class Coded(NamedTuple):
     dictionary: np.ndarray
     series: str
 
-    @property
-    def nbytes(self) -> int:
-        return self.codes.nbytes + self.dictionary.nbytes
+
+class _Way(NamedTuple):
+    """To code some values. It is known to keep all their bits."""
+
+    dictionary: np.ndarray
+    series: str
+    nbytes: int  # of the codes and the dictionary
+    codes: Callable[[], np.ndarray]  # may overwrite the values
 
 
 def may_have_codes(field: Field) -> bool:
@@ -50,7 +55,7 @@ def may_have_codes(field: Field) -> bool:
 
 
 def coded(values: np.ndarray, shard_bytes: int) -> Coded | None:
-    """None unless that saves much. The codes are flat."""
+    """None unless that saves much. The codes are flat, and may have overwritten the values."""
     most = min(values.nbytes * _MOST_LEFT, values.nbytes - shard_bytes * _LEAST_SAVED)
     if values.nbytes < LEAST_BYTES or values.size > most:
         return None
@@ -66,7 +71,7 @@ def coded(values: np.ndarray, shard_bytes: int) -> Coded | None:
         listed = _listed(values, seen)
         if not best or (listed and min(most, 1.1 * listed.nbytes) < best.nbytes):
             best = listed
-    return best if best and best.nbytes <= most else None
+    return Coded(best.codes(), *best[:2]) if best and best.nbytes <= most else None
 
 
 def _bits(values: np.ndarray) -> np.ndarray:
@@ -79,7 +84,7 @@ def _series_for(seen: np.ndarray) -> Iterator[tuple[int, bool]]:
     return (kind for kind in kinds if _in_series(seen, *kind))
 
 
-def _in_series(values: np.ndarray, divisor: int, signed: bool) -> Coded | None:
+def _in_series(values: np.ndarray, divisor: int, signed: bool) -> _Way | None:
     """0, 1, 2, ... or NaN, 0, -0, 1, -1, ..., each over the divisor. Shards then share it."""
     dictionary, floats = np.arange(MOST_CODES).astype(values.dtype), values.dtype.kind == "f"
     if signed:
@@ -87,35 +92,47 @@ def _in_series(values: np.ndarray, divisor: int, signed: bool) -> Coded | None:
         dictionary = np.insert(pairs[: MOST_CODES - 1], 0, np.nan)
     if floats:
         dictionary /= divisor
-    codes = _room(len(values), np.uint8)
-    with np.errstate(all="ignore"):  # what has no code gets a wrong one, and that shows below
-        for start in range(0, len(values), _TILE):
-            tile = values[start : start + _TILE]
+
+    def codes_of(tile: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):  # what has no code gets a wrong one, and that shows below
             steps = np.rint(tile * divisor) if floats else tile
             own = (np.fmax(2 * np.abs(steps) + 1, 0) if signed else steps).astype(np.uint16)
-            if signed:
-                own += np.signbit(tile)
-            if (_bits(dictionary).take(own, mode="clip") != _bits(tile)).any():
-                return None
-            codes = _put(codes, start, own)
-    found = Coded(codes, dictionary[: int(codes.max()) + 1], f"{'+-' * signed}n/{divisor}")
-    large = codes.nbytes > 10 * dictionary.nbytes
-    halves = signed and large and 256 < len(found.dictionary) <= _MOST_HALVES
-    return _as_halves(found, divisor) if halves else found
+        return own + np.signbit(tile) if signed else own
+
+    size = 0
+    for start in range(0, len(values), _TILE):
+        own = codes_of(tile := values[start : start + _TILE])
+        if (_bits(dictionary).take(own, mode="clip") != _bits(tile)).any():
+            return None
+        size = max(size, int(own.max()) + 1)
+    if signed and 256 < size <= _MOST_HALVES and 2 * len(values) > 10 * dictionary.nbytes:
+        # A CPU converts float16 far sooner than it looks codes up. The dictionary is longer.
+        bits = _bits(np.rint(dictionary[:size] * divisor).astype(np.float16))
+        with np.errstate(invalid="ignore"):
+            halves = np.arange(bits.max() + 1, dtype=np.uint16).view(np.float16)
+            dictionary = halves.astype(values.dtype) / divisor
+        return _in_place(values, dictionary, f"half/{divisor}", lambda x: bits.take(codes_of(x)))
+    return _in_place(values, dictionary[:size], f"{'+-' * signed}n/{divisor}", codes_of)
 
 
-def _as_halves(found: Coded, divisor: int) -> Coded:
-    """A CPU converts float16 far sooner than it looks codes up. The dictionary is longer."""
-    codes, kind = found.codes, found.dictionary.dtype
-    bits = _bits(np.rint(found.dictionary * divisor).astype(np.float16))
-    for start in range(0, len(codes), _TILE):
-        codes[start : start + _TILE] = bits.take(codes[start : start + _TILE])
-    with np.errstate(invalid="ignore"):
-        dictionary = np.arange(bits.max() + 1, dtype=np.uint16).view(np.float16).astype(kind)
-        return Coded(codes, dictionary / divisor, f"half/{divisor}")
+def _in_place(
+    values: np.ndarray,
+    dictionary: np.ndarray,
+    series: str,
+    codes_of: Callable[[np.ndarray], np.ndarray],
+) -> _Way:
+    """Working the codes out again costs little, and a thread then holds no more than its shard."""
+    codes = values.view(np.uint8 if len(dictionary) <= 256 else np.uint16)[: len(values)]
+
+    def written() -> np.ndarray:
+        for start in range(0, len(values), _TILE):
+            codes[start : start + _TILE] = codes_of(values[start : start + _TILE])
+        return codes
+
+    return _Way(dictionary, series, codes.nbytes + dictionary.nbytes, written)
 
 
-def _listed(values: np.ndarray, seen: np.ndarray) -> Coded | None:
+def _listed(values: np.ndarray, seen: np.ndarray) -> _Way | None:
     """Any values, in the order in which they turn up after those seen."""
     codes, known = _room(len(values), np.uint8), _bits(seen)
     for start in range(0, len(values), _HASHED_TILE):
@@ -126,7 +143,8 @@ def _listed(values: np.ndarray, seen: np.ndarray) -> Coded | None:
         indices = np.frombuffer(found.indices.buffers()[1], np.int32, len(found))
         codes = _put(codes, start, indices[len(known) :])
         known = np.frombuffer(found.dictionary.buffers()[1], known.dtype, size)
-    return Coded(codes, known.view(values.dtype), xxhash.xxh3_64_hexdigest(known.data))
+    series = xxhash.xxh3_64_hexdigest(known.data)
+    return _Way(known.view(values.dtype), series, codes.nbytes + known.nbytes, lambda: codes)
 
 
 def _put(codes: np.ndarray, start: int, more: np.ndarray) -> np.ndarray:

@@ -95,19 +95,19 @@ class ShardWriter:
 
     def _flush(self) -> None:
         batch = {field.name: self._take(field) for field in self.fields}
+        stats = {
+            field.name: Stats.of(self.dense[field.name][: self.rows], field)
+            for field in self.fields
+            if field.numeric and math.prod(Stats.shape_for(field)) <= MAX_STORED_COLUMNS
+        }
+        digest = Digest.of(batch)  # before codes overwrite the values
         tried = ((f.name, coded(values_of(batch[f.name]), self.bytes)) for f in self.to_code)
         codes = {name: each for name, each in tried if each}
         identity = shard_file.identify(self.fields, batch, codes)
         name = f"{self.prefix}-{len(self.written.shards):05d}-{identity}.arrow"
         with self.folder.writing(name) as file:
             shard = shard_file.write(file, name, self.fields, batch, codes, identity)
-        del codes
-        stats = {
-            field.name: Stats.of(self.dense[field.name][: self.rows], field)
-            for field in self.fields
-            if field.numeric and math.prod(Stats.shape_for(field)) <= MAX_STORED_COLUMNS
-        }
-        self.written.extend(Written([shard], Digest.of(batch), stats))
+        self.written.extend(Written([shard], digest, stats))
         self.rows = self.bytes = 0
 
     def _take(self, field: Field) -> Column:
