@@ -117,6 +117,7 @@ def matching(strings: pa.Array, pattern: str) -> np.ndarray:
 #: Which cells are numbers, and their values.
 Parse = Callable[[Cells], tuple[np.ndarray, np.ndarray]]
 _FEWEST_CELLS = 1 << 14
+_TILE_CELLS = 1 << 15  # glibc gives larger temporaries back at once, and then faults them in again
 _SLOT_BITS = 17
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 _PAUSE = 32  # blocks, after the table was of little use
@@ -149,20 +150,27 @@ class _Lookup:
         if self._paused:
             self._paused -= 1
             return parse(cells)
-        keys = _keys(cells)
-        places = keys * _MIX
-        places >>= 64 - _SLOT_BITS
-        found = self._slots.take(places.view(np.int64), axis=0, mode="clip")
-        usual, values = found[:, 0] == keys, found[:, 1].view(np.float64)
+        usual, values = np.empty(len(cells), bool), np.empty(len(cells))
+        for start in range(0, len(cells), _TILE_CELLS):
+            keys = _keys(cells[tile := slice(start, start + _TILE_CELLS)])
+            found = self._slots.take(_places(keys), axis=0, mode="clip")
+            np.equal(found[:, 0], keys, out=usual[tile])
+            values[tile] = found[:, 1].view(np.float64)
         if len(others := np.flatnonzero(~usual)):
-            usual[others], values[others] = parse(cells[others])
-            new = others[usual[others] & (keys[others] & 8 == 0)]
+            usual[others], values[others] = parse(unknown := cells[others])
+            new = usual[others] & ((keys := _keys(unknown)) & 8 == 0)
             # As one item, so that where two cells take one slot, key and value are the same one's.
-            entries = np.stack([keys[new], values[new].view(np.uint64)], axis=1)
-            self._slots.view("V16")[places[new]] = entries.view("V16")
+            entries = np.stack([keys[new], values[others[new]].view(np.uint64)], axis=1)
+            self._slots.view("V16")[_places(keys[new])] = entries.view("V16")
         self._failures = self._failures + 1 if 2 * len(others) > len(cells) else 0
         self._paused = _PAUSE * (self._failures > 2)
         return usual, values
+
+
+def _places(keys: np.ndarray) -> np.ndarray:
+    places = keys * _MIX
+    places >>= 64 - _SLOT_BITS
+    return places.view(np.int64)
 
 
 def _keys(cells: Cells) -> np.ndarray:
