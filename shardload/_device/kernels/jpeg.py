@@ -62,7 +62,8 @@ def _queue(jpegs: Jpegs, outputs: np.ndarray | None, cubic: bool, doubts: torch.
         room = np.maximum(room, 3 * sides[:, 0] * sides[:, 1] + 127 & -128)
     needs[:, 2] = room + 64 * blocks
     ends = np.cumsum(np.vstack([needs[:1] * 0, needs]), axis=0)
-    bounds = _launches(ends[:, 2], device)
+    most = int(min(_SCRATCH_BYTES, gpus.memory_of(device) * _SCRATCH_SHARE))
+    bounds = _launches(ends[:, 2], most)
     totals = np.diff(ends[bounds], axis=0).tolist()
     firsts = ends[:-1] - np.repeat(ends[bounds[:-1]], np.diff(bounds), axis=0)
 
@@ -70,7 +71,9 @@ def _queue(jpegs: Jpegs, outputs: np.ndarray | None, cubic: bool, doubts: torch.
     most_chunks, _, most_bytes = map(max, zip(*totals, strict=True))
     pictures = 4 + _LINK_BYTES * most_chunks
     start_of_rooms = pictures + _PICTURE_BYTES * count + 127 & -128
-    scratch = rounded_up(start_of_rooms + most_bytes, device).view(torch.int64)
+    size = start_of_rooms + most_bytes
+    # One block of the full size at once, or torch would also keep those that led up to it.
+    scratch = rounded_up(max(size, most) if 8 * size > most else size, device).view(torch.int64)
     base = scratch.data_ptr()
     jobs[:, -5:-3], jobs[:, -3] = firsts[:, :2], base + start_of_rooms + firsts[:, 2]
     jobs[:, -2], jobs[:, -1] = jobs[:, -3] + room, jpegs.pixels if outputs is None else jobs[:, -3]
@@ -94,9 +97,8 @@ def _queue(jpegs: Jpegs, outputs: np.ndarray | None, cubic: bool, doubts: torch.
             reframe.launch(own, outputs[start:stop], cubic, 0, device)
 
 
-def _launches(ends: np.ndarray, device: torch.device) -> list[int]:
+def _launches(ends: np.ndarray, most: int) -> list[int]:
     """Where each starts and ends, from the running total of scratch. They are about equal."""
-    most = min(_SCRATCH_BYTES, gpus.memory_of(device) * _SCRATCH_SHARE)
     count = 1 + int(ends[-1] // most)
     return sorted({*ends.searchsorted(ends[-1] * np.arange(count + 1) // count).tolist()})
 
