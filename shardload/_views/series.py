@@ -12,6 +12,7 @@ from shardload._views.measures import column_of
 from shardload._views.source import Source
 from shardload._views.times import (
     AS_THEY_STAND,
+    calendar_columns,
     clock_column,
     date_columns,
     has_finer_times,
@@ -69,7 +70,7 @@ def _in_time(
         numbered = {keys: _steps([*series, *x], order) for keys, x in numbered_dates(source)}
         if any((steps > 0).all() for steps in numbered.values()):
             return order, ()
-        if not (found := written_dates(source)):
+        if not (found := _finest(written_dates(source))):
             _refuse_unless_followed(source, numbered, series, order)
     names, times = [*found], [*found.values()]
     if not names:
@@ -94,11 +95,14 @@ def _in_time(
         order, sorted_by = np.lexsort([*series, *times][::-1]), tuple(names)
         steps = _steps([*series, *times], order)
     if automatic and len(ties := np.flatnonzero(steps == 0)):
+        finer = () if sorted_by else calendar_columns(source)
+        if any((_steps([*series, *times, each], order) > 0).all() for each in finer):
+            return order, ()
         repeated = column_of(source, names[0])[ties[0] if order is None else order[ties[0]]]
         raise UsageError(
             f"Column {names[0]!r} has {repeated} more than once in a series, so windows may mix"
             " several. Name the columns that tell series apart with by=. If times do repeat, pass"
-            f" time={names[0]!r}."
+            f" time={names[0]!r}. {AS_THEY_STAND}"
         )
     return order, sorted_by
 
@@ -110,25 +114,40 @@ def _refuse_unless_followed(
     order: np.ndarray | None,
 ) -> None:
     """`numbered` has the steps of such columns. Sorting by them unasked could scramble the rows."""
-
-    def follows(names: tuple[str, ...], steps: np.ndarray) -> bool:
-        return bool((steps > 0).all() or ((steps >= 0).all() and has_finer_times(source, names)))
-
     for names, steps in numbered.items():
-        if not follows(names, steps):
+        if (steps < 0).any() or not has_finer_times(source, names):
             time = list(names) if names[1:] else names[0]
             raise UsageError(
                 f"The time may be given by {listing(names)}, and does not rise from row to row. To"
                 f" sort by it, pass time={time!r}, and by= for several series. {AS_THEY_STAND}"
             )
     for name, readings in short_dates(source):
-        if not any(follows((name,), _steps([*series, each], order)) for each in readings):
+        if all(_is_out_of_order([*series, each], order) for each in readings):
             raise UsageError(
                 f"Column {name!r} holds dates without their year or century, which do not rise from"
                 " row to row. To sort by them, add them in full, as in ds.with_fields(time=pandas"
-                f'.to_datetime(ds.column({name!r}), format="%b-%y").to_numpy()). Pass by= for'
-                f" several series. {AS_THEY_STAND}"
+                f".to_datetime(ds.column({name!r}), format=...).to_numpy()). Pass by= for several"
+                f" series. {AS_THEY_STAND}"
             )
+
+
+def _is_out_of_order(keys: list[np.ndarray], order: np.ndarray | None) -> bool:
+    """Times that repeat may be mere labels, or those of several years, and so count for less."""
+    falls, rises = ((_steps(keys, order) == way).sum() for way in (-1, 1))
+    return bool(falls > (2 * rises if _repeats(keys) else 0))
+
+
+def _finest(dates: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Without those that only name another's week, month or the like."""
+
+    def count(*keys: np.ndarray) -> int:
+        return int(np.count_nonzero(_steps([*keys], np.lexsort(keys[::-1]))))
+
+    return {
+        name: own
+        for name, own in dates.items()
+        if not any(count(own) < count(x) == count(x, own) for x in dates.values() if x is not own)
+    }
 
 
 def _repeats(keys: list[np.ndarray]) -> bool:

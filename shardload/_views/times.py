@@ -35,6 +35,7 @@ _YEAR, _CENTURY = 366 * 86_400 * 10**6, 36_525 * 86_400 * 10**6  # in microsecon
 #: The least value by which a column so named counts as a time. A `date` may be a day of the month.
 _NUMBERED = {r"date|datetime|timestamp|year": 1000, r"(.*[_ ])?(date|time|timestamp)": 10_000_000}
 _FINER = re.compile(r"(?i).*(quarter|season|period|month|week|day|doy|date|hour|hr|time|minute)")
+_CALENDAR = re.compile(r"(?i)month|week|(week)?day|day_?of_?(week|month|year)|do[wy]")
 _FIRST_ROWS = 8
 
 
@@ -88,6 +89,13 @@ def has_finer_times(source: Source, known: Collection[str]) -> bool:
     """Whether another column is named as if it told rows of one time apart."""
     columns = shards_in(source)[0].reader.schema.columns
     return any(_FINER.match(name) for name in columns if name not in known)
+
+
+def calendar_columns(source: Source) -> Iterator[np.ndarray]:
+    """Those that may count through a week, a month or a quarter."""
+    for name in shards_in(source)[0].reader.schema.columns:
+        if _CALENDAR.fullmatch(name) and (values := column_of(source, name)).dtype.kind in "iuf":
+            yield values
 
 
 def clock_column(source: Source) -> str | None:

@@ -236,3 +236,38 @@ def test_a_year_with_its_month_and_day_or_with_several_series(tmp_path):
     with pytest.raises(UsageError, match="by="):
         ds.windows(2)
     assert ds.windows(2, by="land")[0][0].tolist() == [0.5, 2.5]
+
+
+TEN_WEEKS = pd.date_range("2020-01-06", periods=70)
+SUMMERS = pd.date_range("2019-06-01", periods=35).append(pd.date_range("2020-06-01", periods=35))
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"week": TEN_WEEKS.strftime("%G-W%V"), "weekday": TEN_WEEKS.day_of_week},
+        {"month": TEN_WEEKS.strftime("%Y-%b"), "day": TEN_WEEKS.day},
+        {"month": TEN_WEEKS.strftime("%b-%y")},
+        {"cohort": np.random.default_rng(0).choice(["Jan-20", "Mar-20"], 70)},
+        {"when": [None, *pd.date_range("2015", periods=69, freq="MS").strftime("%b-%y")]},
+        {"when": SUMMERS.strftime("%d-%b")},
+    ],
+)
+def test_rows_in_order_are_taken_beside_coarse_labels(tmp_path, columns):
+    frame = pd.DataFrame({**columns, "label": np.arange(70) + 0.5})
+    assert stored(frame, tmp_path).select("label").windows(70)[0][0].ravel().tolist() == [
+        *frame.label
+    ]
+
+
+def test_a_date_orders_the_rows_beside_its_week_and_shops_are_still_told(tmp_path):
+    weeks = {
+        "week": TEN_WEEKS.strftime("%G-W%V"),
+        "day": TEN_WEEKS.day_of_week,
+        "label": np.arange(70) + 0.5,
+    }
+    frame = pd.DataFrame({"when": TEN_WEEKS.strftime("%d%b%Y"), **weeks})
+    found = stored(frame[::-1], tmp_path).select("label").windows(70)[0][0]
+    assert found.ravel().tolist() == [*frame.label]
+    with pytest.raises(UsageError, match="more than once in a series"):
+        stored(pd.DataFrame(weeks).loc[np.arange(140) // 2], tmp_path).windows(2)
