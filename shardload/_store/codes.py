@@ -19,6 +19,7 @@ _SAMPLE, _TILE, _HASHED_TILE = 1 << 17, 1 << 16, 1 << 17  # values
 _DIVISORS = 1, 10, 100, 1000, 10_000
 _MOST_TRIES = 3  # of series that fit the first values
 _MOST_HALVES = 3 + 2 * 2048  # NaN, both zeros, and the integers that float16 holds without a gap
+_HALVES_FROM = 4 * MOST_CODES  # values, so that the dictionary takes at most a quarter as much
 #: The series whose values are their codes over a divisor, and so need no look-up. Each has that
 #: divisor, and whether its codes are the bits of a float16.
 DIVIDED = {f"{x}/{divisor}": (divisor, x == "half") for x in ("n", "half") for divisor in _DIVISORS}
@@ -46,7 +47,7 @@ class _Way(NamedTuple):
 
     dictionary: np.ndarray
     series: str
-    nbytes: int  # of the codes and the dictionary
+    nbytes: int  # that it counts for: those of the codes and the dictionary
     codes: Callable[[], np.ndarray]  # may overwrite the values
 
 
@@ -71,7 +72,9 @@ def coded(values: np.ndarray, shard_bytes: int) -> Coded | None:
         listed = _listed(values, seen)
         if not best or (listed and min(most, 1.1 * listed.nbytes) < best.nbytes):
             best = listed
-    return Coded(best.codes(), *best[:2]) if best and best.nbytes <= most else None
+    if not best or best.nbytes > most:
+        return None
+    return Coded(best.codes(), best.dictionary, best.series)
 
 
 def _bits(values: np.ndarray) -> np.ndarray:
@@ -105,14 +108,16 @@ def _in_series(values: np.ndarray, divisor: int, signed: bool) -> _Way | None:
         if (_bits(dictionary).take(own, mode="clip") != _bits(tile)).any():
             return None
         size = max(size, int(own.max()) + 1)
-    if signed and 256 < size <= _MOST_HALVES and 2 * len(values) > 10 * dictionary.nbytes:
-        # A CPU converts float16 far sooner than it looks codes up. The dictionary is longer.
-        bits = _bits(np.rint(dictionary[:size] * divisor).astype(np.float16))
-        with np.errstate(invalid="ignore"):
-            halves = np.arange(bits.max() + 1, dtype=np.uint16).view(np.float16)
-            dictionary = halves.astype(values.dtype) / divisor
-        return _in_place(values, dictionary, f"half/{divisor}", lambda x: bits.take(codes_of(x)))
-    return _in_place(values, dictionary[:size], f"{'+-' * signed}n/{divisor}", codes_of)
+    way = _in_place(values, dictionary[:size], f"{'+-' * signed}n/{divisor}", codes_of)
+    if not (signed and 256 < size <= _MOST_HALVES and len(values) >= _HALVES_FROM):
+        return way
+    # A CPU converts float16 far sooner than it looks codes up, which is worth a longer dictionary.
+    bits = _bits(np.rint(way.dictionary * divisor).astype(np.float16))
+    with np.errstate(invalid="ignore"):
+        halves = np.arange(bits.max() + 1, dtype=np.uint16).view(np.float16)
+        dictionary = halves.astype(values.dtype) / divisor
+    longer = _in_place(values, dictionary, f"half/{divisor}", lambda x: bits.take(codes_of(x)))
+    return longer._replace(nbytes=way.nbytes)
 
 
 def _in_place(

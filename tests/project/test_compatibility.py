@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import typer
@@ -165,6 +166,13 @@ def test_version_3_shards_open_whole():
     for name, expected in stored("v3-contents").items():
         assert json.dumps(contents(path := RELEASED / f"v3-{name}.shards")) == json.dumps(expected)
         assert "ok" in command("verify", path).stdout
+
+
+def test_version_3_shards_with_float16_codes_open_whole():
+    x = np.tile(np.append(np.arange(-300, 300) / 100, [np.nan, -0.0]).astype(np.float32), 8)
+    ds = shardload.open(path := RELEASED / "v3-halves.shards")
+    assert ds[:][0].numpy().tobytes() == x.tobytes()
+    assert "ok" in command("verify", path).stdout
 
 
 def test_the_second_releases_states_go_on_with_the_same_samples():
