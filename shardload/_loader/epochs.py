@@ -38,6 +38,7 @@ class Pass:
     schedule: Schedule
     meeting: Meeting | None
     delivered: int = 0  # steps
+    rival: Schedule | None = None  # of another pass, which the loop's outputs may as well be from
 
 
 @dataclass(eq=False)
@@ -61,7 +62,7 @@ class Epochs:
     #: Set by the integrations.
     by_trainer: bool = False
     seeded_by_trainer: bool = False
-    gathered: bool = False  # the ranks' batches may be joined end to end
+    consecutive: bool = False  # as in `Schedule`, where the order is not shuffled
     on_follow: Callable[[int], None] | None = None
     followed: int | None = None  # the epoch that a trainer is in, by its own count
     _cursor: Cursor = field(default_factory=Cursor)
@@ -197,10 +198,11 @@ class Epochs:
         transforms' draws must not repeat for that."""
         if self.on_follow:
             self.on_follow(count)
-        epoch = count if self.followed is None else max(count, self._cursor.place.epoch)
-        if self.followed not in (None, count):  # a restored position was in its last epoch
-            self._cursor.restore(epoch, 0)
-        self.set_epoch(epoch)
+        self._forget_peeks()
+        epoch, position, _ = self._cursor.place
+        if self.followed not in (None, count):  # its last epoch has ended any pass
+            self._cursor.restore(epoch := epoch + bool(position), 0)
+        self.set_epoch(count if self.followed is None else max(count, epoch))
         self.followed = count
 
     def state(self) -> dict[str, Any]:
@@ -325,8 +327,9 @@ class Epochs:
         order, ahead, parts, _ = ordering.orders(
             seed, epoch, division, self._layout_for(epoch, division), self._of_parts()
         )
-        in_turn = self.gathered and ranks.size > 1 and not ordering.varies
-        return Schedule(order, division, ranks.rank, devices, self._costs, ahead, parts, 0, in_turn)
+        schedule = Schedule(order, division, ranks.rank, devices, self._costs, ahead, parts)
+        consecutive = self.consecutive and ranks.size > 1 and not ordering.varies
+        return replace(schedule, consecutive=consecutive)
 
     def _of_parts(self) -> Sequence[Carried]:
         return self._carried or mixtures.unchanged(self.source)

@@ -12,6 +12,7 @@ from shardload._device import gpus
 from shardload._device.nested import map_tensors
 from shardload._loader.epochs import Epochs, Pass
 from shardload._loader.ranks import from_all_ranks, group_is_live
+from shardload._order.schedule import Schedule
 from shardload._views.mix import Mix
 
 
@@ -22,11 +23,8 @@ class _Share(NamedTuple):
     outputs: Any = None
 
 
-def gather(
-    epochs: Epochs, latest: Pass | None, whole: Pass | None, outputs: Any, device: torch.device
-) -> Any:
-    """`whole` is the latest pass that was asked for more than it had, and so was no look."""
-    shares = [_share(epochs, latest, whole, outputs)]
+def gather(epochs: Epochs, latest: Pass | None, outputs: Any, device: torch.device) -> Any:
+    shares = [_share(epochs, latest, outputs)]
     if (ranks := epochs.ranks().size) > 1:
         if not group_is_live() or dist.get_world_size(epochs.group) != ranks:
             raise UsageError(
@@ -54,7 +52,7 @@ def gather(
     return [chained[place] for place in first]
 
 
-def _share(epochs: Epochs, latest: Pass | None, whole: Pass | None, outputs: Any) -> _Share:
+def _share(epochs: Epochs, latest: Pass | None, outputs: Any) -> _Share:
     if isinstance(epochs.source, Mix):
         return _Share("a mixture's epoch is no pass over each sample. Give each part a loader.")
     if latest is None:
@@ -65,12 +63,12 @@ def _share(epochs: Epochs, latest: Pass | None, whole: Pass | None, outputs: Any
             f"the pass missed samples, as it ended after {latest.delivered:,} of"
             f" {schedule.steps:,} batches. Let the loop finish."
         )
-    indices = _indices(latest)
-    if whole and schedule.steps == 1 and not np.array_equal(indices, _indices(whole)):
+    indices = _indices(schedule)
+    if latest.rival and not np.array_equal(indices, _indices(latest.rival)):
         return _Share(
-            "this loader has one batch, and next(iter(loader)) has shuffled it anew since the last"
-            " loop, so the outputs may be in either order. Call gather right after a loop over the"
-            " loader, or do not shuffle."
+            "the outputs may be from either of two passes with different orders: one ran inside the"
+            " other, or the later was left at its only batch, as by next(iter(loader)). Call gather"
+            " right after one loop that runs to its end, or do not shuffle."
         )
     is_tensor = isinstance(outputs, torch.Tensor)
     if not (outputs.ndim if is_tensor else isinstance(outputs, Sequence | np.ndarray)):
@@ -89,5 +87,5 @@ def _share(epochs: Epochs, latest: Pass | None, whole: Pass | None, outputs: Any
     return _Share(None, order, indices, on_cpu)
 
 
-def _indices(of: Pass) -> np.ndarray:
-    return np.concatenate([np.empty(0, np.int64), *(run.indices for run in of.schedule.runs())])
+def _indices(schedule: Schedule) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.int64), *(run.indices for run in schedule.runs())])

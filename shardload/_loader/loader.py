@@ -31,6 +31,7 @@ from shardload._loader.sampler import RankBatchSampler, RankSamples
 from shardload._loader.storing import store
 from shardload._order.division import Division
 from shardload._order.permutation import derive
+from shardload._order.schedule import Schedule
 from shardload._views.adapter import source_of
 from shardload._views.dataset import Dataset
 from shardload._views.mix import Mixture
@@ -149,7 +150,7 @@ class DataLoader(Generic[T_co]):
         self._epoch = self._sampler_epoch = 0  # where the order is not ours
         self._drawn_seed: int | None = None  # likewise
         self._latest: Pass | None = None
-        self._whole: Pass | None = None  # the latest that a loop ran to its end
+        self._whole: Schedule | None = None  # of the latest pass that a loop ran to its end
         self._watch = Stopwatch()
 
         source = source_of(dataset)
@@ -305,7 +306,7 @@ class DataLoader(Generic[T_co]):
         """
         if not (epochs := self.own_order):
             raise UsageError(_NOT_OUR_ORDER.format("gather"))
-        return gather(epochs, self._latest, self._whole, outputs, self.device)
+        return gather(epochs, self._latest, outputs, self.device)
 
     def store(self, function: Callable[[Any], Any], out: str | os.PathLike[str]) -> Dataset:
         """Store `function(batch)` for every sample as shards in data set order, and open them.
@@ -443,8 +444,12 @@ class DataLoader(Generic[T_co]):
             with closing(steps):
                 batches = epochs.counted(current, (finish(step) for step in steps))
                 yield from self.wrap_pass(batches, division) if self.wrap_pass else batches
-            self._latest = self._whole = current  # even if others began inside it
+            self._whole = current.schedule
+            if self._latest and self._latest is not current:
+                self._latest.rival = current.schedule
         finally:
+            if current.schedule.steps == 1 and self._whole is not current.schedule:
+                current.rival = self._whole  # it may have been a look
             peeked = current.delivered == 1 < current.schedule.steps
             if peeked and self._latest is current and earlier[0]:
                 # Not through `__setattr__`, whose globals may be gone if this runs at exit.

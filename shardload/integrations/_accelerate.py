@@ -15,7 +15,7 @@ def join(accelerator: Any, loader: Any) -> None:
     divide(accelerator, loader)
     loader.advances_sampler = True
     if epochs := loader.own_order:
-        epochs.gathered = True
+        epochs.consecutive = True
         loader.total_batch_size = epochs.batch_size * epochs.ranks().size
     elif size := getattr(loader.batch_sampler, "batch_size", None):
         loader.total_batch_size = size * accelerator.num_processes

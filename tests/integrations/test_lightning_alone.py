@@ -118,6 +118,13 @@ def test_a_loader_that_is_cycled_or_fitted_again_repeats_no_pass(tmp_path):
     assert len({tuple(batches[0]) for batches in model.seen}) == len(model.seen) == 36
 
 
+def test_a_pass_that_an_epoch_cuts_off_is_not_begun_again(tmp_path):
+    loader, model = shardload.DataLoader(numbered(tmp_path, 60)[0], 10, True), Model(False)
+    for _ in range(2):
+        trainer(3, limit_train_batches=3).fit(model, [loader])
+    assert len({tuple(batches[0]) for batches in model.seen}) == len(model.seen) == 18
+
+
 class Validated(Model):
     def validation_step(self, batch, number):
         pass

@@ -265,21 +265,26 @@ def test_gather_after_a_look_at_the_only_batch(tmp_path, shuffle):
     for _ in range(2):
         next(iter(loader))
         if shuffle:
-            with pytest.raises(UsageError, match="right after a loop"):
+            with pytest.raises(UsageError, match="right after one loop"):
                 loader.gather(outputs)
         else:
             assert loader.gather(outputs) == rows
     assert loader.gather(flat(labels(loader))) == rows
+    assert [loader.gather(y).tolist() for _, y in loader] == [rows]
 
 
 @pytest.mark.parametrize("batch_size", [8, 32])
 @pytest.mark.parametrize("inside", [next, list])
-def test_gather_follows_the_outer_of_two_loops(tmp_path, batch_size, inside):
+def test_gather_does_not_guess_which_of_two_loops_is_meant(tmp_path, batch_size, inside):
     loader, outputs = DataLoader(numbered(tmp_path, 20)[0], batch_size, True), []
     for _, y in loader:
         outputs += y.tolist()
         inside(iter(loader))
-    assert loader.gather(outputs) == list(range(20))
+    if (batch_size, inside) == (8, next):
+        assert loader.gather(outputs) == list(range(20))
+    else:
+        with pytest.raises(UsageError, match="either of two passes"):
+            loader.gather(outputs)
 
 
 def test_padded_fills_after_the_data():
