@@ -41,4 +41,5 @@ def frames_of(files: Spans) -> np.ndarray:
     sound &= (area > 0) & (area <= pictures.MAX_PIXELS) & (longer <= _MAX_SIDE)
     sampling = np.where(count == 1, 0x11, jpeg.sampling_of(found[:, 11::3]) * (count == 3))
     sampling *= (found[:, 1] != 0xC2) & (files.sizes <= jpeg.MAX_FILE_BYTES)
-    return np.column_stack([sides, sampling, offsets * (count | 2 == 3)]) * sound[:, None]
+    offsets *= (count == 1) | (count == 3)
+    return np.column_stack([sides, sampling, offsets]) * sound[:, None]

@@ -102,10 +102,10 @@ class _Scaler:
         (height, width, channels), (top, left) = pixels.shape, corner
         if (height, width) == size:
             return pixels.transpose(2, 0, 1)[:3]
-        if 1 in (height, width, *size):  # the layout is then ambiguous, and torch errs
+        if 1 in (height, width, *size):  # torch errs with channels last, and with three planes
             planes = torch.from_numpy(pixels.transpose(2, 0, 1)[None, [0, 1, 2, 2]].copy())
             return self._scale(planes, size, False).numpy()[0, :3]
-        if channels == 3:
+        if channels == 3:  # Pillow has decoded it elsewhere
             inside = self._room[: pixels.size].reshape(pixels.shape)
             inside[...] = pixels
             pixels, top, left = inside, 0, 0

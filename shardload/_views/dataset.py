@@ -153,7 +153,7 @@ class Dataset(OurDataset):
         return read([operator.index(index)])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        singly = self._one_by_one or any(map(np.ndim, indices[:1]))
+        singly = self._one_by_one or np.ndim(next(iter(indices), 0))
         return [self[index] for index in indices] if singly else self._samples(indices)
 
     @property

@@ -21,7 +21,7 @@ class Subset(View):
             self._given = _as_array(given)
             # Indexing gives a sample one more dimension if its index has one, as from `nonzero`.
             self.readable &= self._given.ndim == 1
-        if self.readable or shards_in(whole):
+        if self.readable or shards_in(whole):  # which may have changed
             rows = self._given[:, 0] if self._given.shape[1:] == (1,) else self._given
             self._indices = as_indices(rows, len(whole))
             if isinstance(shards := whole.simplest(), Shards):  # a cache then holds these alone

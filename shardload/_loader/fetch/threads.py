@@ -206,10 +206,12 @@ class Reading:
             taken.clear()
             return self.runs.next(steps)
 
-        taken: list[Any] = []
+        taken: list[Any] = []  # the only hold on the loop's run; claims come in the loop's thread
         runs = self._runs(claim, length, staged=True)
         with closing(in_threads(self._prepare, runs, budget, background, first)) as prepared:
-            for taken[:] in prepared:
+            for run in prepared:
+                taken[:] = run
+                del run
                 yield from stages.to_the_loop(self.plan, *taken)
 
     def _prepare(self, find_run: FindRun) -> tuple[list[Share], list[Step]]:
@@ -256,7 +258,7 @@ class Reading:
         def length(before: int) -> int:
             most = self.learnt.steps_in(self.plan.gpu_memory * LARGE_RUN_SHARE)
             first = self.learnt.steps_in(_FIRST_DIRECT_BYTES / self.learnt.read_share)
-            count, left = min(most, _GROWTH * before or first), self.runs.fair_share(1)
+            count, left = min(most, self._growth * before or first), self.runs.fair_share(1)
             return left if 4 * left <= 5 * count else count  # no short run at the end
 
         started = map(self._start_direct, self._runs(self._claim(), length, staged=False))
