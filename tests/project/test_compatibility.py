@@ -169,7 +169,7 @@ def test_version_3_shards_open_whole():
 
 
 def test_version_3_shards_with_float16_codes_open_whole():
-    x = np.tile(np.append(np.arange(-300, 300) / 100, [np.nan, -0.0]).astype(np.float32), 8)
+    x = np.tile(np.append(np.arange(-300, 300) / 100, [np.nan, -0.0]).astype(np.float32), 440)
     ds = shardload.open(path := RELEASED / "v3-halves.shards")
     assert ds[:][0].numpy().tobytes() == x.tobytes()
     assert "ok" in command("verify", path).stdout
