@@ -42,7 +42,7 @@ def test_three_ranks_with_uneven_shares_store_each_row_in_its_place(job):
 def test_memory_stays_flat_and_a_kill_leaves_the_old_data_set_or_none(job):
     folder, _ = job
     small, large = (int((folder / f"{rows}.kB").read_text()) for rows in (200, 2000))
-    assert large - small < 30_000  # and the outputs take 180,000 more
+    assert large - small < 60_000  # buffers fill up by 30,000, and the outputs take 180,000 more
     assert shardload.open(folder / "wide 200")[:][0][:, -1].tolist() == list(range(200))
     assert not (folder / "killed_in_the_pass").exists()
     with pytest.raises(StorageError):

@@ -58,6 +58,9 @@ class OnGpu(torch.Tensor):
             return super().to(dtype or self.dtype, copy=copy)
         return self.cpu() if device.type == "cpu" else super().to(device, dtype)
 
+    def resize_(self, shape):
+        return OnGpu(self.values_here.resize_(shape), self.place)
+
     def data_ptr(self):
         return self.values_here.data_ptr()
 
