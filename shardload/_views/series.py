@@ -140,14 +140,12 @@ def _is_out_of_order(keys: list[np.ndarray], order: np.ndarray | None) -> bool:
 def _finest(dates: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Without those that only name another's week, month or the like."""
 
-    def count(*keys: np.ndarray) -> int:
-        return int(np.count_nonzero(_steps([*keys], np.lexsort(keys[::-1]))))
+    def is_period_of(own: np.ndarray, other: np.ndarray) -> bool:
+        order = np.lexsort([-own.view(np.int64), other])  # so it falls where it is the finer
+        steps, finer = _steps([own], order), _steps([other], order)
+        return bool((steps >= 0).all() and (steps < finer).any())
 
-    return {
-        name: own
-        for name, own in dates.items()
-        if not any(count(own) < count(x) == count(x, own) for x in dates.values() if x is not own)
-    }
+    return {k: x for k, x in dates.items() if not any(is_period_of(x, y) for y in dates.values())}
 
 
 def _repeats(keys: list[np.ndarray]) -> bool:

@@ -271,3 +271,10 @@ def test_a_date_orders_the_rows_beside_its_week_and_shops_are_still_told(tmp_pat
     assert found.ravel().tolist() == [*frame.label]
     with pytest.raises(UsageError, match="more than once in a series"):
         stored(pd.DataFrame(weeks).loc[np.arange(140) // 2], tmp_path).windows(2)
+
+
+def test_a_date_that_never_repeats_is_not_taken_for_the_finer_of_two(tmp_path):
+    entered = TEN_WEEKS[np.random.default_rng(0).permutation(70)].strftime("%d%b%Y")
+    frame = pd.DataFrame({"week": TEN_WEEKS.strftime("%G-W%V"), "entered": entered, "label": 0.5})
+    with pytest.raises(UsageError, match="follow none of the date columns"):
+        stored(frame, tmp_path).windows(3)
