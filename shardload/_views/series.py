@@ -95,7 +95,8 @@ def _in_time(
         order, sorted_by = np.lexsort([*series, *times][::-1]), tuple(names)
         steps = _steps([*series, *times], order)
     if automatic and len(ties := np.flatnonzero(steps == 0)):
-        finer = () if sorted_by else calendar_columns(source)
+        most = int(np.diff(np.flatnonzero(np.r_[1, steps, 1])).max())  # rows of one time
+        finer = () if sorted_by else calendar_columns(source, times[0], most)
         if any((_steps([*series, *times, each], order) > 0).all() for each in finer):
             return order, ()
         repeated = column_of(source, names[0])[ties[0] if order is None else order[ties[0]]]

@@ -18,24 +18,26 @@ from shardload._views.source import Source
 AS_THEY_STAND = "time=None takes the rows as they stand."
 _CLOCK = re.compile(r"(?i)([01]?\d|2[0-4])[:.]([0-5]\d)(?:[:.]([0-5]\d))? ?([ap]m)?")
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.]+)?")
-#: Weeks, months, quarters and days without marks, as dates that sort alike.
+#: Weeks, months and days without marks, as dates that sort alike.
 _PERIODS = {
-    r"(\d{4})(?:[-/m]|[- ]?q)(\d\d?)": r"\1-\2-1",
+    r"(\d{4})[-/m](\d\d?)": r"\1-\2-1",
     r"(\d{4})[-/ ]?([a-z]{3,9})": r"\1-\2-1",
-    r"(?:([a-z]{3,9})[-/ ]?|(\d\d?)[-/ q]|q(\d)[-/ ]?)(\d{4})": r"\4-\1\2\3-1",
+    r"(?:([a-z]{3,9})[-/ ]?|(\d\d?)[-/ ])(\d{4})": r"\3-\1\2-1",
     r"((?:19|20)\d\d)(\d\d)(\d\d)": r"\1-\2-\3",
     r"(\d\d?)([a-z]{3})(\d{4})": r"\3-\2-\1",
     r"(\d{4})[-/ ]?w(\d)": r"\1-1-1 0:0\2",
     r"(\d{4})[-/ ]?w(\d\d)": r"\1-1-1 0:\2",
     r"(\d{4})-?w(\d\d)-?(\d)": r"\1-1-1 0:\2:0\3",
 }
+_QUARTER = re.compile(r"(\d{4})[- ]?q([1-4])|(?:q([1-4])[-/ ]?|([1-4])q)(\d{4})")
 #: `Jan-15` has a year or a day, and `15-Jan` too.
 _SHORT = re.compile(r"([a-z]{3,9})[-/ ](\d\d?)|(\d\d?)[-/ ]([a-z]{3,9})")
 _YEAR, _CENTURY = 366 * 86_400 * 10**6, 36_525 * 86_400 * 10**6  # in microseconds
 #: The least value by which a column so named counts as a time. A `date` may be a day of the month.
 _NUMBERED = {r"date|datetime|timestamp|year": 1000, r"(.*[_ ])?(date|time|timestamp)": 10_000_000}
 _FINER = re.compile(r"(?i).*(quarter|season|period|month|week|day|doy|date|hour|hr|time|minute)")
-_CALENDAR = re.compile(r"(?i)month|week|(week)?day|day_?of_?(week|month|year)|do[wy]")
+#: The names of columns that count through a longer period, with the days that each step takes.
+_CALENDAR = {r"month": 30, r"week": 7, r"(week)?day|day_?of_?(week|month|year)|do[wy]": 1}
 _FIRST_ROWS = 8
 
 
@@ -91,10 +93,14 @@ def has_finer_times(source: Source, known: Collection[str]) -> bool:
     return any(_FINER.match(name) for name in columns if name not in known)
 
 
-def calendar_columns(source: Source) -> Iterator[np.ndarray]:
-    """Those that may count through a week, a month or a quarter."""
+def calendar_columns(source: Source, times: np.ndarray, repeats: int) -> Iterator[np.ndarray]:
+    """Those of which so many steps fit between two of the times. A cohort's age does not."""
+    gaps = np.diff(np.unique(times)) / np.timedelta64(1, "D")
+    days = 0 if not len(gaps) else 7 if gaps.min() < 1 else gaps.min()  # see `_PERIODS` for weeks
     for name in shards_in(source)[0].reader.schema.columns:
-        if _CALENDAR.fullmatch(name) and (values := column_of(source, name)).dtype.kind in "iuf":
+        step = next((n for form, n in _CALENDAR.items() if re.fullmatch(form, name.lower())), 0)
+        fits = 0 < repeats * step <= 1.2 * days  # months differ in length
+        if fits and (values := column_of(source, name)).dtype.kind in "iuf":
             yield values
 
 
@@ -172,6 +178,9 @@ def _moment(text: str, order: str) -> int | None:
         month, number = short[1] or short[4], int(short[2] or short[3])
         day = f"2000-{month}-{number}" if order == "mdy" else f"{2000 + number}-{month}-1"
         return microseconds(day, order)
+    if quarter := _QUARTER.fullmatch(text):
+        year, number = quarter[1] or quarter[5], int(quarter[2] or quarter[3] or quarter[4])
+        return microseconds(f"{year}-{3 * number - 2}-1", order)
     for form, spelt in _PERIODS.items():
         if period := re.fullmatch(form, text):
             return microseconds(period.expand(spelt), order)

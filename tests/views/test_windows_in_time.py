@@ -247,6 +247,10 @@ SUMMERS = pd.date_range("2019-06-01", periods=35).append(pd.date_range("2020-06-
     [
         {"week": TEN_WEEKS.strftime("%G-W%V"), "weekday": TEN_WEEKS.day_of_week},
         {"month": TEN_WEEKS.strftime("%Y-%b"), "day": TEN_WEEKS.day},
+        {
+            "quarter": [f"Q{n // 3 % 4 + 1} {2015 + n // 12}" for n in range(70)],
+            "month": np.arange(70) % 12,
+        },
         {"month": TEN_WEEKS.strftime("%b-%y")},
         {"cohort": np.random.default_rng(0).choice(["Jan-20", "Mar-20"], 70)},
         {"when": [None, *pd.date_range("2015", periods=69, freq="MS").strftime("%b-%y")]},
@@ -277,4 +281,14 @@ def test_a_date_that_never_repeats_is_not_taken_for_the_finer_of_two(tmp_path):
     entered = TEN_WEEKS[np.random.default_rng(0).permutation(70)].strftime("%d%b%Y")
     frame = pd.DataFrame({"week": TEN_WEEKS.strftime("%G-W%V"), "entered": entered, "label": 0.5})
     with pytest.raises(UsageError, match="follow none of the date columns"):
+        stored(frame, tmp_path).windows(3)
+
+
+@pytest.mark.parametrize("form", [None, "%Y-%m"])
+@pytest.mark.parametrize("age", ["month", "week"])
+def test_cohorts_by_their_age_are_several_series(tmp_path, form, age):
+    starts = pd.date_range("2020-01", periods=6, freq="MS").repeat(12)
+    cohorts = starts.strftime(form) if form else starts
+    frame = pd.DataFrame({"cohort": cohorts, age: np.arange(72) % 12, "label": 0.5})
+    with pytest.raises(UsageError, match="more than once in a series"):
         stored(frame, tmp_path).windows(3)
