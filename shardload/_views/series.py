@@ -134,7 +134,8 @@ def _refuse_unless_followed(
 
 def _is_out_of_order(keys: list[np.ndarray], order: np.ndarray | None) -> bool:
     """Times that repeat may be mere labels, or those of several years, and so count for less."""
-    falls, rises = ((_steps(keys, order) == way).sum() for way in (-1, 1))
+    steps = _steps(keys, order)
+    falls, rises = (steps < 0).sum(), (steps > 0).sum()
     return bool(falls > (2 * rises if _repeats(keys) else 0))
 
 
@@ -142,6 +143,8 @@ def _finest(dates: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Without those that only name another's week, month or the like."""
 
     def is_period_of(own: np.ndarray, other: np.ndarray) -> bool:
+        if own is other:
+            return False
         order = np.lexsort([-own.view(np.int64), other])  # so it falls where it is the finer
         steps, finer = _steps([own], order), _steps([other], order)
         return bool((steps >= 0).all() and (steps < finer).any())
